@@ -1,0 +1,22 @@
+"""Fine-tune a language model on your own file, sample from it and grade it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tutelage.errors import InputError, RunError, TutelageError
+
+if TYPE_CHECKING:
+    from tutelage.data import Data
+    from tutelage.engines.requests import Completion
+    from tutelage.model import Model
+    from tutelage.tasks import Report
+
+__all__ = ["Completion", "Data", "InputError", "Model", "Report", "RunError", "TutelageError"]
+
+_HOMES = {"Completion": "engines.requests", "Data": "data", "Model": "model", "Report": "tasks"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tutelage' has no attribute {name!r}")
+    return getattr(import_module(f"tutelage.{_HOMES[name]}"), name)

@@ -1,0 +1,59 @@
+"""Where results go, and writing them so that a crash or a full disk leaves no half of one."""
+
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from tutelage.errors import InputError, RunError
+
+
+def output_root() -> Path:
+    return Path(os.environ.get("TUTELAGE_OUTPUT") or "output").expanduser().absolute()
+
+
+def check_name(name: str) -> str:
+    """Refuse a result name that could not be one file or folder under the output root."""
+    if not re.fullmatch(r"\w[\w.+=, -]{0,119}", name) or name.endswith((".", " ")):
+        raise InputError(
+            f"{name!r} cannot be a name. Use up to 120 letters, digits, '-', '_' and '.', starting with a letter "
+            "or digit. To save somewhere else, set TUTELAGE_OUTPUT."
+        )
+    return name
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write `path` into an error that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"Could not write {path}: {error.strerror or error}. Everything saved earlier is intact. "
+            "Free some space or choose another place, then run the same command again."
+        ) from error
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path to create as a file or a folder; it becomes `path` only if the block succeeds.
+
+    A file replaces an existing one. A folder must be new.
+    """
+    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}-{path.name}")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            for file in filter(Path.is_file, [scratch, *scratch.rglob("*")]):
+                with file.open("rb+") as handle:
+                    os.fsync(handle.fileno())
+            scratch.replace(path)
+        finally:
+            if scratch.is_dir():
+                shutil.rmtree(scratch)
+            else:
+                scratch.unlink(missing_ok=True)

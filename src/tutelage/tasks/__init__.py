@@ -1,0 +1,18 @@
+"""Benchmarks: how an answer is scored against its reference, and how scores become a report."""
+
+from tutelage.errors import InputError, did_you_mean
+from tutelage.tasks.exact_match import EXACT_MATCH
+from tutelage.tasks.report import Report, make_report
+from tutelage.tasks.rouge import ROUGE
+from tutelage.tasks.task import Scorer, Task
+
+__all__ = ["Report", "Scorer", "Task", "get_task", "make_report"]
+
+_TASKS = {task.name: task for task in (ROUGE, EXACT_MATCH)}
+
+
+def get_task(name: str) -> Task:
+    """The built-in task of that name."""
+    if name not in _TASKS:
+        raise InputError(f"There is no task {name!r}.{did_you_mean(name, _TASKS)} The tasks are: {', '.join(_TASKS)}.")
+    return _TASKS[name]

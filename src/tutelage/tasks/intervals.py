@@ -1,0 +1,26 @@
+"""95% confidence intervals for a mean of scores from 0 to 1. They are closed forms, so they never vary between runs."""
+
+from collections.abc import Sequence
+from math import sqrt
+from statistics import NormalDist, fmean, stdev
+
+_Z = NormalDist().inv_cdf(0.975)
+_STUDENT_T = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # by degrees of freedom, where the series is too coarse
+
+
+def confidence_interval(scores: Sequence[float]) -> tuple[float, float]:
+    """Wilson's interval for scores of 0 and 1, Student's for others."""
+    mean, count, distinct = fmean(scores), len(scores), set(scores)
+    # Equal scores show no spread. Wilson's assumes the widest possible, where Student's would claim certainty.
+    if distinct <= {0, 1} or len(distinct) == 1:
+        centre = (count * mean + _Z**2 / 2) / (count + _Z**2)
+        radius = _Z * sqrt(count * mean * (1 - mean) + _Z**2 / 4) / (count + _Z**2)
+    else:
+        centre, radius = mean, _student_t(count - 1) * stdev(scores) / sqrt(count)
+    # Rounding must not leave the mean outside.
+    return max(0.0, min(centre - radius, mean)), min(1.0, max(centre + radius, mean))
+
+
+def _student_t(freedom: int) -> float:
+    """The 97.5% quantile, by the Cornish-Fisher series."""
+    return _STUDENT_T.get(freedom, _Z + 2.372 / freedom + 2.823 / freedom**2 + 2.556 / freedom**3)

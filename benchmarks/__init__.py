@@ -1,0 +1,1 @@
+"""Times Tutelage against its peers on the same work. Run `python -m benchmarks --help`."""

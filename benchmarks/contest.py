@@ -1,0 +1,92 @@
+"""Measures one job: the sides take turns, so that a machine that drifts treats them alike."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from benchmarks.errors import BenchmarkError
+from benchmarks.jobs import Job
+from benchmarks.processes import run_worker
+from benchmarks.results import Result, Run, Side, loss_tolerances
+from benchmarks.search import search
+from benchmarks.workers.protocol import Settings, Work
+
+OUR_PYTHON = Path(sys.executable)
+_SEARCH_STEPS = 3  # the warm-up and two timed ones
+
+
+@dataclass(frozen=True)
+class Contest:
+    peer_python: Path
+    machine: dict[str, Any]
+    rounds: int
+    search: bool
+    defaults: bool
+
+    def measure(self, job: Job, work: Work) -> Result:
+        def run_ours() -> Run:
+            return _run(job, OUR_PYTHON, job.our_worker, work, {})
+
+        def run_peer(settings: Settings) -> Run:
+            return _run(job, self.peer_python, job.peer_worker, work, settings)
+
+        # This also reads the model once, so that neither side pays for a download or a cold disk.
+        flops = run_worker(OUR_PYTHON, job.flops_worker, {"work": asdict(work), "settings": {}})[0]["flops"]
+        candidates = self._candidates(job, work)
+        ours, peers = take_turns(run_ours, run_peer, candidates, self.rounds)
+        return Result(
+            job=job.name,
+            model=job.model,
+            target=job.target,
+            limit_seconds=fmean(flops[1:]) / self.machine["peak_flops"],
+            tolerances=loss_tolerances(work.algo, work.precision, work.steps),
+            ours=ours,
+            peers=peers,
+            defaults=Side(job.peer_defaults(), [run_peer(job.peer_defaults())]) if self.defaults else None,
+        )
+
+    def _candidates(self, job: Job, work: Work) -> list[Settings]:
+        shortlist = job.peer_shortlist(self.machine["device"])
+        if not self.search:
+            return shortlist
+        short_work = replace(work, rows=work.rows[: _SEARCH_STEPS * work.batch_size])
+
+        def seconds(settings: Settings) -> float:
+            return fmean(_run(job, self.peer_python, job.peer_worker, short_work, settings).step_seconds)
+
+        finalists = []
+        for trainer in job.trainers:
+            start = next(settings for settings in shortlist if settings["trainer"] == trainer)
+            finalists += search(start, job.peer_choices(trainer, work.precision), seconds)[: job.finalists_per_trainer]
+        return finalists
+
+
+def take_turns(
+    run_ours: Callable[[], Run], run_peer: Callable[[Settings], Run], candidates: list[Settings], rounds: int
+) -> tuple[Side, list[Side]]:
+    """Every candidate runs in the first round, and only the fastest so far in each later one."""
+    ours = Side({}, [run_ours()])
+    peers = [Side(settings, [run_peer(settings)]) for settings in candidates]
+    for _ in range(rounds - 1):
+        ours.runs.append(run_ours())
+        best = min(peers, key=lambda side: side.seconds)
+        best.runs.append(run_peer(best.settings))
+    return ours, peers
+
+
+def read_run(reply: dict[str, Any], process_seconds: float, peak_bytes: int, steps: int) -> Run:
+    """A step lasts from the end of the one before, which leaves out loading and the warm-up step."""
+    if len(reply["losses"]) != steps:
+        raise BenchmarkError(f"A side took {len(reply['losses'])} steps, not {steps}.")
+    step_seconds = [end - start for start, end in pairwise(reply["step_ends"])]
+    return Run(reply["losses"], step_seconds, process_seconds, peak_bytes, reply["peak_gpu_bytes"], reply["versions"])
+
+
+def _run(job: Job, python: Path, worker: str, work: Work, settings: Settings) -> Run:
+    run = read_run(*run_worker(python, worker, {"work": asdict(work), "settings": settings}), steps=work.steps)
+    print(f"{job.name}: {fmean(run.step_seconds):.3g} s a step, {worker} {settings or ''}", file=sys.stderr)
+    return run

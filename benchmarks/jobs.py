@@ -1,0 +1,84 @@
+"""What is timed. A job names its work, the worker for each side, and the settings that its peer may choose from."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.errors import BenchmarkError
+from benchmarks.workers.protocol import Settings, Work
+
+PROMPT = "Summarize the following conversation.\n\n{dialogue}\n\nSummary: "
+BATCH_SIZE = 8
+MAX_DIALOGUE_CHARACTERS = 1300
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# On a CPU, TRL's chunked head scores every position and does so again for the gradient, so plain Trainer may win.
+_DECODER_TRAINERS = ("SFTTrainer", "Trainer")
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    model: str
+    algo: str
+    lr: float
+    target: float  # the ratio to reach
+    trainers: tuple[str, ...]  # the peer's classes that can do the job, the usual one first
+    our_worker: str = "sft_ours"
+    peer_worker: str = "sft_peer"
+    flops_worker: str = "sft_flops"
+
+    def work(self, data: Path, steps: int, precision: str) -> Work:
+        """The rows and options for one warm-up step and `steps` timed ones."""
+        rows = dialogues(data / "dialogsum" / "train.jsonl", BATCH_SIZE * (1 + steps))
+        return Work(self.model, self.algo, self.lr, precision, BATCH_SIZE, PROMPT, rows)
+
+    def peer_defaults(self) -> Settings:
+        return {"trainer": self.trainers[0]}
+
+    def peer_shortlist(self, device: str) -> list[Settings]:
+        """The likeliest winners of the search. A CPU gains from having no padding, an accelerator from large passes."""
+        sizes = (1, 2) if device == "cpu" else (8, 4)
+        return [
+            {"trainer": trainer, "micro_batch": size, "activation_checkpointing": False, "sort_by_length": True}
+            for trainer in self.trainers
+            for size in sizes[: self.finalists_per_trainer]
+        ]
+
+    @property
+    def finalists_per_trainer(self) -> int:
+        return 2 if len(self.trainers) == 1 else 1
+
+    def peer_choices(self, trainer: str, precision: str) -> list[list[Settings]]:
+        """Groups of alternative changes that bear on a trainer's speed and not on its result.
+
+        Left out: `packing`, which changes the examples in a step (`padding_free` is the same layout without that),
+        `loss_type`, whose only other value is another loss, and the optimizer, which is fused by default.
+        """
+        layouts: list[Settings] = [{"micro_batch": size} for size in (1, 2, 4, 8)]
+        if trainer == "SFTTrainer":
+            layouts += [{"micro_batch": size, "padding_free": True} for size in (2, 8)]
+        choices = [layouts, [{"attention": "eager"}]]
+        if precision == "bf16" and self.algo == "lora":
+            choices.append([{"bf16_base": True}])  # frozen weights need no fp32 master copy
+        return [*choices, [{"torch_compile": True}]]
+
+
+JOBS = {
+    job.name: job
+    for job in (
+        Job("sft-full", SMOLLM2, "full_param", lr=5e-5, target=3, trainers=_DECODER_TRAINERS),
+        Job("sft-lora", SMOLLM2, "lora", lr=5e-4, target=3, trainers=_DECODER_TRAINERS),
+        Job("t5-lora", "google/flan-t5-base", "lora", lr=5e-4, target=2.5, trainers=("Seq2SeqTrainer",)),
+    )
+}
+
+
+def dialogues(path: Path, count: int) -> list[dict[str, str]]:
+    """The first `count` short dialogues of a DialogSum file, with their summaries."""
+    if not path.is_file():
+        raise BenchmarkError(f"{path} is missing. It is DialogSum's training split (github.com/cylnlp/dialogsum).")
+    with path.open(encoding="utf-8") as lines:
+        rows = [row for row in map(json.loads, lines) if len(row["dialogue"]) < MAX_DIALOGUE_CHARACTERS]
+    if len(rows) < count:
+        raise BenchmarkError(f"{path} has {len(rows)} short dialogues and {count} are needed. Lower --steps.")
+    return [{"dialogue": row["dialogue"], "summary": row["summary"]} for row in rows[:count]]

@@ -1,0 +1,108 @@
+"""Supervised fine-tuning by TRL's SFTTrainer, or by transformers' Trainer or Seq2SeqTrainer, with PEFT for LoRA."""
+
+from typing import Any
+
+import torch
+import transformers
+from datasets import Dataset
+
+from benchmarks.workers.clock import StepClock
+from benchmarks.workers.protocol import Settings, Work, read_work
+from benchmarks.workers.sft_tokens import tokenized_steps
+
+_PASSED_ON = ("activation_checkpointing", "padding_free", "torch_compile")
+
+
+class _ReportSteps(transformers.TrainerCallback):
+    def __init__(self, clock: StepClock) -> None:
+        self._clock = clock
+
+    def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
+        if "loss" in logs:
+            self._clock.end_step(logs["loss"])
+
+
+def main() -> None:
+    work, settings = read_work()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    model = _load(work, settings)
+    steps = tokenized_steps(work, tokenizer, model.config.is_encoder_decoder)
+    if settings.get("sort_by_length"):  # within a step, which saves padding and leaves the update as it is
+        steps = [sorted(step, key=lambda example: len(example["input_ids"])) for step in steps]
+    clock = StepClock()
+    trainer = _trainer(
+        settings["trainer"],
+        _arguments(work, settings),
+        model=model,
+        processing_class=tokenizer,
+        train_dataset=Dataset.from_list([example for step in steps for example in step]),
+        callbacks=[_ReportSteps(clock)],
+    )
+    trainer.train()
+    trainer.save_model()  # as Tutelage does, within the whole process's time
+    clock.reply("trl", "peft", "transformers", "torch")
+
+
+def _load(work: Work, settings: Settings) -> Any:
+    config = transformers.AutoConfig.from_pretrained(work.model)
+    config.update({name: 0.0 for name, value in config.to_dict().items() if "drop" in name and type(value) is float})
+    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    dtype = torch.bfloat16 if settings.get("bf16_base") else torch.float32
+    model = kind.from_pretrained(work.model, config=config, dtype=dtype, attn_implementation=settings.get("attention"))
+    if work.algo != "lora":
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    task = "SEQ_2_SEQ_LM" if config.is_encoder_decoder else "CAUSAL_LM"
+    lora = LoraConfig(task_type=task, r=work.lora_rank, lora_alpha=work.lora_alpha, target_modules="all-linear")
+    torch.manual_seed(0)
+    return get_peft_model(model, lora)
+
+
+def _arguments(work: Work, settings: Settings) -> dict[str, Any]:
+    micro_batch = settings.get("micro_batch", work.batch_size)
+    return {
+        "output_dir": "trained",
+        "max_steps": work.steps,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": work.batch_size // micro_batch,
+        "train_sampling_strategy": "sequential",
+        "learning_rate": work.lr,
+        "lr_scheduler_type": "constant",
+        "weight_decay": 0.0,
+        "max_grad_norm": 1.0,
+        "bf16": work.precision == "bf16",
+        "use_cpu": not torch.accelerator.is_available(),
+        "logging_steps": 1,
+        "logging_nan_inf_filter": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        **{name: settings[name] for name in _PASSED_ON if name in settings},
+    }
+
+
+def _trainer(name: str, arguments: dict[str, Any], **parts: Any) -> Any:
+    if name == "SFTTrainer":
+        from trl import SFTConfig, SFTTrainer
+
+        return SFTTrainer(args=SFTConfig(**arguments, max_length=None), **parts)
+    if name == "Trainer":
+        collator = transformers.DataCollatorForSeq2Seq(parts["processing_class"])
+        return transformers.Trainer(args=transformers.TrainingArguments(**arguments), data_collator=collator, **parts)
+    return transformers.Seq2SeqTrainer(
+        args=transformers.Seq2SeqTrainingArguments(**arguments),
+        data_collator=transformers.DataCollatorForSeq2Seq(parts["processing_class"], parts["model"]),
+        compute_loss_func=_share_of_step_loss,
+        **parts,
+    )
+
+
+def _share_of_step_loss(outputs: Any, labels: torch.Tensor, num_items_in_batch: torch.Tensor) -> torch.Tensor:
+    """T5's own loss is a mean over the micro-batch, which would make the result depend on its size."""
+    logits = outputs.logits.flatten(0, 1).float()
+    return torch.nn.functional.cross_entropy(logits, labels.flatten(), reduction="sum") / num_items_in_batch
+
+
+if __name__ == "__main__":
+    main()

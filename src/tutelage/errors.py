@@ -1,6 +1,7 @@
 """The errors that Tutelage raises on purpose."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -14,6 +15,15 @@ class InputError(TutelageError):
 
 class RunError(TutelageError):
     """Work began and could not finish. The command line exits with 1."""
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Begin any input error from the block with the file and row that it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tutelage.errors import InputError, RunError
+from tutelage.errors import InputError, RunError, TutelageError
 
 
 def output_root() -> Path:
@@ -30,9 +30,12 @@ def writing(path: Path) -> Iterator[None]:
     """Turn the system's refusal to write `path` into an error that says what to do."""
     try:
         yield
-    except OSError as error:
+    except Exception as error:
+        # safetensors and tokenizers pass the system's error on as text only.
+        if isinstance(error, TutelageError) or not (isinstance(error, OSError) or "(os error " in str(error)):
+            raise
         raise RunError(
-            f"Could not write {path}: {error.strerror or error}. Everything saved earlier is intact. "
+            f"Could not write {path}: {getattr(error, 'strerror', None) or error}. Everything saved earlier is intact. "
             "Free some space or choose another place, then run the same command again."
         ) from error
 

@@ -1,0 +1,18 @@
+"""The one definition of each option, from which come the Python signatures, the commands and the reference."""
+
+from tutelage.options.base import Options, takes
+from tutelage.options.data import DataOptions
+from tutelage.options.finetune import FinetuneOptions
+from tutelage.options.model import ModelOptions
+from tutelage.options.sampling import BenchmarkOptions, GenerateOptions, InferenceOptions
+
+__all__ = [
+    "BenchmarkOptions",
+    "DataOptions",
+    "FinetuneOptions",
+    "GenerateOptions",
+    "InferenceOptions",
+    "ModelOptions",
+    "Options",
+    "takes",
+]

@@ -1,0 +1,57 @@
+"""Notices and progress, on standard error: a bar in a terminal or a notebook, plain lines anywhere else."""
+
+import sys
+import time
+from types import TracebackType
+from typing import Self
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LINES = 15
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+class Progress:
+    """Shows nothing for work that ends within a moment."""
+
+    def __init__(self, label: str, total: int, done: int = 0) -> None:
+        self._label, self._total, self._done, self._first = label, total, done, done
+        self._started = self._last_line = time.monotonic()
+        self._bar = None
+        if sys.stderr.isatty() or "ipykernel" in sys.modules:
+            shape = "{desc} {bar} {n_fmt}/{total_fmt}, {remaining} left{postfix}"
+            self._bar = tqdm(
+                desc=label,
+                total=total,
+                initial=done,
+                bar_format=shape,
+                delay=1,
+                smoothing=0.05,
+                leave=False,
+                miniters=0,
+            )
+
+    def advance(self, count: int = 1, note: str = "") -> None:
+        self._done += count
+        if self._bar is not None:
+            self._bar.set_postfix_str(note, refresh=False)
+            self._bar.update(count)
+        elif self._done > self._first and (now := time.monotonic()) - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line = now
+            left = (now - self._started) / (self._done - self._first) * (self._total - self._done)
+            position = f"{self._label} {self._done}/{self._total}, {tqdm.format_interval(left)} left"
+            say(f"{position}, {note}" if note else position)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: type[BaseException] | BaseException | TracebackType | None) -> None:
+        if self._bar is not None:
+            self._bar.close()

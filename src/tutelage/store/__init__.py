@@ -1,0 +1,1 @@
+"""Models on disk: finding them, their manifests, and the folders of runs."""

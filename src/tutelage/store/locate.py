@@ -1,0 +1,151 @@
+"""From a model's name to its files, on this machine or on the hub."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from tutelage.errors import InputError, did_you_mean
+from tutelage.files import output_root
+from tutelage.store.manifest import MANIFEST, read_json, read_manifest
+
+ADAPTER_CONFIG = "adapter_config.json"
+_MARKS = ("config.json", ADAPTER_CONFIG)
+_CONTENT = ("*model*.safetensors", "*model*.bin", *_MARKS)
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """`location` and `revision` are what `from_pretrained` takes; `folder` holds at least the configuration."""
+
+    location: str
+    folder: Path
+    revision: str | None = None  # a commit, for a hub model
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        return read_manifest(self.folder) if self.has(MANIFEST) else {}
+
+    def has(self, file: str) -> bool:
+        if self.revision is None:
+            return (self.folder / file).exists()
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+
+        try:
+            return bool(hf_hub_download(self.location, file, revision=self.revision))
+        except EntryNotFoundError:
+            return False
+
+    @property
+    def is_adapter(self) -> bool:
+        return (self.folder / ADAPTER_CONFIG).exists()
+
+    @cached_property
+    def base(self) -> "ModelFiles":
+        """The whole model under an adapter, checked to be the one it was trained on; else this model."""
+        if not self.is_adapter:
+            return self
+        config = read_json(self.folder / ADAPTER_CONFIG)
+        name = config.get("base_model_name_or_path") or ""
+        try:
+            base = _at(name, config.get("revision"))
+        except InputError as error:
+            raise InputError(
+                f"The adapter {self.location} needs its base model. {error} If the base has moved, set "
+                f"base_model_name_or_path in {self.folder / ADAPTER_CONFIG}."
+            ) from None
+        if base.is_adapter or ("base" in self.manifest and self.manifest["base"] != base.fingerprint):
+            raise InputError(
+                f"{name} is not the base model that the adapter {self.location} was trained on. Restore that model, "
+                f"or set base_model_name_or_path in {self.folder / ADAPTER_CONFIG} to a copy of it."
+            )
+        return base
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Stands for the weights: a hub model's commit, or a hash of a folder's."""
+        return self.revision or _hash_files(self.folder, _CONTENT)
+
+
+def locate(name: str, model_path: str | Path | None = None, revision: str | None = None) -> ModelFiles:
+    if model_path is not None:
+        return _at(str(model_path), revision)
+    stem, step = match.groups() if (match := re.fullmatch(r"(.+)@(\d+)", name)) else (name, None)
+    places = [*(shelf / stem for shelf in shelves()), Path(stem).expanduser()]
+    if step is not None and not _is_model(Path(name)):
+        runs = [run for place in places for run in (place, unfinished_folder(place))]
+        places = [checkpoint_folder(run, int(step)) for run in runs]
+        if not any(map(_is_model, places)):
+            kept = sorted({kept for run in runs for kept in checkpoint_steps(run)})
+            raise InputError(f"{stem!r} has no checkpoint of step {step}. Its kept steps are: {kept or 'none'}.")
+    found = list(dict.fromkeys(place.resolve() for place in places if _is_model(place)))
+    if len(found) > 1 and len({_hash_files(folder, (*_CONTENT, "*token*", "*.jinja")) for folder in found}) > 1:
+        raise InputError(f"Different models are named {name!r}: {', '.join(map(str, found))}. Give one as model_path.")
+    if not found and any(unfinished_folder(shelf / name).is_dir() for shelf in shelves()):
+        raise InputError(f"The run {name!r} has not finished. Run the same finetune call again to resume it.")
+    return _at(str(found[0]) if found else name, revision)
+
+
+def shelves() -> list[Path]:
+    return [output_root(), output_root() / "training_results", output_root() / "rlhf_results"]
+
+
+def unfinished_folder(result: Path) -> Path:
+    return result.parent / f"{result.name}~unfinished"
+
+
+def checkpoint_folder(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step}"
+
+
+def checkpoint_steps(run: Path) -> list[int]:
+    return sorted(int(step) for path in run.glob("checkpoints/step-*") if (step := path.name[5:]).isdigit())
+
+
+def _is_model(folder: Path) -> bool:
+    return any((folder / mark).is_file() for mark in _MARKS)
+
+
+def _at(location: str, revision: str | None) -> ModelFiles:
+    folder = Path(location).expanduser()
+    if not location or not folder.exists():
+        return _on_hub(location, revision)
+    if not _is_model(folder):
+        raise InputError(f"{location} is not a model. Give the folder that holds config.json or {ADAPTER_CONFIG}.")
+    if revision is not None:
+        raise InputError(f"{location} is a folder, so it has no revision {revision!r}. Leave revision out.")
+    return ModelFiles(str(folder.resolve()), folder.resolve())
+
+
+def _on_hub(name: str, revision: str | None) -> ModelFiles:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    reason = "it has no config.json"
+    for mark in _MARKS:
+        try:
+            folder = Path(hf_hub_download(name, mark, revision=revision)).parent
+        except RemoteEntryNotFoundError:
+            continue
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().splitlines()[0].rstrip(".")
+            continue
+        return ModelFiles(name, folder, folder.name)  # the cache names a snapshot after its commit
+    local = [folder.name for shelf in shelves() for folder in shelf.glob("*") if _is_model(folder)]
+    raise InputError(
+        f"There is no model {name!r} under {output_root()}, as a folder or on the hub ({reason})."
+        + (did_you_mean(name, local) or " Check the name; for a private or gated model, run `hf auth login`.")
+    )
+
+
+def _hash_files(folder: Path, patterns: tuple[str, ...]) -> str:
+    hasher = xxhash.xxh3_128()
+    for path in sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}):
+        with path.open("rb") as file:
+            while block := file.read(1 << 22):
+                hasher.update(block)
+    return hasher.hexdigest()

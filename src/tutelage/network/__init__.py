@@ -1,0 +1,1 @@
+"""Transformers' networks, run on forests of tokens. Knows nothing of rows or text."""

@@ -1,0 +1,89 @@
+"""Adapters in PEFT's file format: merging one into its base, and writing one."""
+
+import json
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from tutelage.errors import InputError
+from tutelage.store.locate import ADAPTER_CONFIG, ModelFiles
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+
+@dataclass
+class Adapter:
+    factors: dict[str, tuple[Tensor, Tensor]]  # layer -> (down, up); the update is up @ down
+    token_ids: list[int]  # tokens whose rows of the embedding and the head it replaces
+    plain: bool  # whether those two are all there is to it
+
+
+def factor_keys(layer: str) -> tuple[str, str]:
+    return f"base_model.model.{layer}.lora_A.weight", f"base_model.model.{layer}.lora_B.weight"
+
+
+def rows_key(table: str) -> str:
+    return f"base_model.model.{table}.token_adapter.trainable_tokens_delta"
+
+
+def merge_adapter(model: Any, files: ModelFiles) -> tuple[Any, Adapter]:
+    """`model` must be fresh and in fp32: the update is added to its weights, and rounding would lose most of it."""
+    from peft import PeftModel, load_peft_weights
+    from peft.tuners.lora import LoraLayer
+
+    with warnings.catch_warnings(action="ignore"):
+        wrapped = PeftModel.from_pretrained(model, files.location, revision=files.revision, torch_device="cpu")
+        config = wrapped.peft_config["default"]
+        if config.is_prompt_learning:
+            raise InputError(f"{files.location} is a prompt-tuning adapter. Only adapters that change weights load.")
+        layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, LoraLayer)}
+        factors = {
+            name: (layer.lora_A.default.weight.data, layer.lora_B.default.weight.data * layer.scaling["default"])
+            for name, layer in layers.items()
+            if "default" in layer.lora_A and not layer.lora_variant
+        }
+        ids = getattr(config, "trainable_token_indices", None) or []
+        token_ids = sorted({token for row in ids.values() for token in row} if isinstance(ids, dict) else ids)
+        expected = {key for name in factors for key in factor_keys(name)}
+        stored = load_peft_weights(files.location, "cpu", revision=files.revision)
+        plain = getattr(config, "init_lora_weights", None) in (True, False, "gaussian") and all(
+            key in expected or key.endswith("trainable_tokens_delta") for key in stored
+        )
+        return wrapped.merge_and_unload(), Adapter(factors, token_ids, plain)
+
+
+def write_adapter(
+    folder: Path,
+    base: ModelFiles,
+    factors: dict[str, tuple[Tensor, Tensor]],
+    rows: dict[str, Tensor],
+    *,
+    token_ids: list[int],
+    scale: float,
+    transposed: bool,
+    encoder_decoder: bool,
+) -> None:
+    """All `factors` have one rank, and each update is `scale * up @ down`."""
+    tensors = {rows_key(table): values for table, values in rows.items()}
+    for layer, pair in factors.items():
+        tensors.update(zip(factor_keys(layer), pair, strict=True))
+    tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    save_file(tensors, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+    rank = len(next(iter(factors.values()))[0])
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_2_SEQ_LM" if encoder_decoder else "CAUSAL_LM",
+        "base_model_name_or_path": base.location,
+        "revision": base.revision,
+        "r": rank,
+        "lora_alpha": int(alpha) if (alpha := float(scale * rank)).is_integer() else alpha,
+        "target_modules": sorted(factors),
+        "fan_in_fan_out": transposed,
+        "trainable_token_indices": dict.fromkeys(rows, token_ids) or None,
+        "inference_mode": True,
+    }
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,1 @@
+"""The attention function that the networks call, its layouts and its kernels."""

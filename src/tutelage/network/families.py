@@ -1,0 +1,39 @@
+"""Facts that differ between families of models, read from their configurations."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers.utils import logging
+
+
+def auto_class(config: Any) -> Any:
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def is_t5(config: Any) -> bool:
+    return hasattr(config, "relative_attention_num_buckets")
+
+
+def position_limit(config: Any) -> int | None:
+    """The most positions that the model has. Relative and recurrent models have no such limit."""
+    return None if is_t5(config) else getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def context_length(config: Any) -> int:
+    """The default `max_length`: the limit, else the length that the model was trained at."""
+    return position_limit(config) or getattr(config, "n_positions", None) or (512 if is_t5(config) else 4096)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hold back transformers' progress bars and advice; what matters in them is checked and raised instead."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        logging.set_tqdm_hook(hook)

@@ -1,0 +1,92 @@
+"""What the machine can do: its device, its arithmetic and its free memory."""
+
+import ctypes
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+
+from tutelage.errors import InputError, RunError
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP_FILES = (  # limit, usage, statistics, and the statistic for cache that the kernel would give back
+    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"),
+)
+
+
+def choose_device(name: str, num_gpus: int | None) -> torch.device:
+    present = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    present += ["mps"] * torch.backends.mps.is_available()
+    if name == "auto":
+        name = present[1] if len(present) > 1 and num_gpus != 0 else "cpu"
+    name = "cuda:0" if name == "cuda" else name
+    if name not in present:
+        raise InputError(f"This machine has no device {name!r}. Choose auto or one of: {', '.join(present)}.")
+    if num_gpus is not None and num_gpus != (name != "cpu"):
+        raise InputError(f"num_gpus={num_gpus} cannot be honoured on the device {name!r}. Leave num_gpus out.")
+    return torch.device(name)
+
+
+def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
+    """`auto` is bf16 only where instructions for it exist: emulated, it is many times slower than fp32."""
+    if precision != "auto":
+        return _DTYPES[precision]
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device)[0] >= 8
+    else:
+        features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
+        native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "sve_bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that can still be allocated on `device`."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+    return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+
+
+def check_fits(needed: int, device: torch.device, job: str, cure: str = "Choose a smaller model.") -> None:
+    """On a CPU, running out of memory kills the process, so it has to be known beforehand."""
+    if needed > (free := free_memory(device)):
+        raise RunError(
+            f"{job} needs about {needed / 1e9:.1f} GB, and the {device} has {free / 1e9:.1f} GB free. {cure}"
+        )
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """The room under each limit that a container or a Slurm job puts on this process."""
+    membership = Path("/proc/self/cgroup")
+    lines = membership.read_text().splitlines() if membership.exists() else []
+    own = next((line[3:] for line in lines if line.startswith("0::")), "/")
+    for group in (Path(own), *Path(own).parents):
+        folder = _CGROUP / group.relative_to("/")
+        for limit, usage, statistics, cache in _CGROUP_FILES:
+            if (folder / limit).exists() and (ceiling := (folder / limit).read_text().strip()).isdigit():
+                counts = dict(line.split() for line in (folder / statistics).read_text().splitlines())
+                yield int(ceiling) - int((folder / usage).read_text()) + int(counts.get(cache, 0))
+
+
+@contextmanager
+def reusing_memory(device: torch.device) -> Iterator[None]:
+    """Have glibc keep freed tensors' pages, since writing to fresh ones is several times slower."""
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    trim_threshold, mmap_threshold = -1, -3
+    libc.mallopt(mmap_threshold, 32 << 20)  # the largest value that glibc takes
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    try:
+        yield
+    finally:
+        libc.mallopt(trim_threshold, 64 << 20)  # where glibc's own tuning ends up
+        libc.malloc_trim(0)

@@ -1,0 +1,55 @@
+"""From hidden states to logits and log-probabilities, for the chosen positions only and a chunk at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27, "mps": 2**25}
+
+
+class Head:
+    """The output layer, with what the model does to its logits afterwards. The probe checks that nothing is missed."""
+
+    def __init__(self, model: Any) -> None:
+        config = model.config.get_text_config()
+        self._model = model
+        self._layer = model.get_output_embeddings()
+        self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self._cap = getattr(config, "final_logit_softcapping", None)
+
+    @contextmanager
+    def withheld(self) -> Iterator[list[Tensor]]:
+        """While the model runs, collect what reaches its output layer, and let it compute no logits."""
+        reached: list[Tensor] = []
+
+        def collect(states: Tensor) -> Tensor:
+            reached.append(states.squeeze(0))
+            return states.new_empty(1, 0, self._layer.out_features)
+
+        self._layer.forward = collect
+        try:
+            yield reached
+        finally:
+            del self._layer.forward
+
+    def logits(self, states: Tensor) -> Tensor:
+        logits = self._layer(states).float()
+        if (bias := getattr(self._model, "final_logits_bias", None)) is not None:
+            logits = logits + bias
+        if self._scale != 1:
+            logits = logits * self._scale
+        return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
+
+    def logprobs(self, states: Tensor, targets: Tensor) -> Tensor:
+        def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
+            return -functional.cross_entropy(self.logits(states), targets, reduction="none")
+
+        rows = max(1, CHUNK_LOGITS[states.device.type] // self._layer.out_features)
+        *earlier, last = zip(states.split(rows), targets.split(rows), strict=True)
+        # The backward pass starts with the last chunk, so that one alone keeps its logits.
+        return torch.cat([*(checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in earlier), of_chunk(*last)])

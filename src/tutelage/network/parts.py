@@ -1,0 +1,41 @@
+"""Cutting a batch into parts that fit in memory."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+Item = TypeVar("Item")
+_REPEATED_WORK = 1.15
+
+
+def cut(
+    items: Sequence[Item], footprint: Callable[[Sequence[Item]], int], preferred: int, limit: int | None = None
+) -> list[Sequence[Item]]:
+    """Consecutive, balanced parts of about `preferred` tokens.
+
+    A part stays larger, up to `limit`, where cutting it would repeat a long shared prefix. One item is never cut.
+    """
+    total = footprint(items)
+    limit = 8 * preferred if limit is None else limit
+    preferred = min(preferred, limit)
+    if total <= preferred or len(items) == 1:
+        return [items]
+    count = min(len(items), -(-total // preferred))
+    ends = np.cumsum([footprint([item]) for item in items])
+    for number in dict.fromkeys([count, 2]):
+        nearest = np.abs(ends[:-1, None] - ends[-1] * np.arange(1, number) / number).argmin(0) + 1
+        edges = [0, *np.unique(nearest), len(items)]
+        parts = [items[edges[index] : edges[index + 1]] for index in range(len(edges) - 1)]
+        if sum(map(footprint, parts)) <= total * _REPEATED_WORK:
+            break
+    else:
+        if total <= limit:
+            return [items]
+    # A balanced part a little over the preferred size is better left whole than halved.
+    roomy = min(limit, preferred * 5 // 4)
+    return [
+        piece
+        for part in parts
+        for piece in ([part] if footprint(part) <= roomy else cut(part, footprint, preferred, limit))
+    ]

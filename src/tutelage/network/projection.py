@@ -1,0 +1,90 @@
+"""A linear layer that multiplies in the network's arithmetic, with its low-rank update in the same step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class LowRank(nn.Module):
+    """The update `scale * up @ down`, which starts at zero. PEFT calls `down` A and `up` B."""
+
+    def __init__(self, inputs: int, outputs: int, rank: int, scale: float, dropout: float) -> None:
+        super().__init__()
+        self.down = nn.Parameter(torch.empty(rank, inputs).uniform_(-(inputs**-0.5), inputs**-0.5))
+        self.up = nn.Parameter(torch.zeros(outputs, rank))
+        self.scale, self.dropout = scale, dropout
+        self.eval()
+
+
+class Projection(nn.Module):
+    """Stands in for `nn.Linear` or GPT-2's transposed `Conv1D`, and holds the same parameters."""
+
+    def __init__(self, layer: Any, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight, layer.bias
+        self.transposed = not isinstance(layer, nn.Linear)
+        self.out_features, self.in_features = self.weight.shape[:: -1 if self.transposed else 1]
+        self.dtype = dtype
+        self.low_rank: LowRank | None = None
+        self._rounded: Tensor | None = None
+
+    def forget_derived_weights(self) -> None:
+        self._rounded = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        weight = self.weight.t() if self.transposed else self.weight
+        if weight.dtype != self.dtype and self._rounded is None:
+            self._rounded = weight.detach().to(self.dtype)
+        rounded = weight.detach() if self._rounded is None else self._rounded
+        rows = inputs.reshape(-1, self.in_features).to(self.dtype)
+        update = self.low_rank
+        if update is None or (update.training and update.dropout):
+            outputs = _Product.apply(rows, weight, rounded, self.bias, None, None, 0.0)
+            if update is not None:
+                narrow = functional.linear(functional.dropout(rows, update.dropout), update.down)
+                outputs = outputs + functional.linear(narrow * update.scale, update.up)
+        else:
+            outputs = _Product.apply(rows, weight, rounded, self.bias, update.down, update.up, update.scale)
+        return outputs.view(*inputs.shape[:-1], self.out_features)
+
+
+class _Product(torch.autograd.Function):
+    """Multiplies by `rounded` and gives its gradient to `weight`, the master copy."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        rounded: Tensor,
+        bias: Tensor | None,
+        down: Tensor | None,
+        up: Tensor | None,
+        scale: float,
+    ) -> Tensor:
+        outputs = functional.linear(rows, rounded, None if bias is None else bias.to(rows.dtype))
+        narrow = None
+        if down is not None and up is not None:
+            down, up = down.to(rows.dtype), up.to(rows.dtype)
+            narrow = torch.mm(rows, down.t())
+            outputs.addmm_(narrow, up.t(), alpha=scale)
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] or down is not None else None, rounded, down, up, narrow)
+        ctx.scale = scale
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, rounded, down, up, narrow = ctx.saved_tensors
+        wants_rows, wants_weight, _, wants_bias = ctx.needs_input_grad[:4]
+        d_rows = torch.mm(grad, rounded) if wants_rows else None
+        d_weight = d_down = d_up = None
+        if wants_weight:  # in the weight's own memory order, which spares the optimizer a transposing copy
+            d_weight = torch.mm(grad.t(), rows) if rounded.is_contiguous() else torch.mm(rows.t(), grad).t()
+        if down is not None:
+            d_narrow = torch.mm(grad, up).mul_(ctx.scale)
+            d_down, d_up = torch.mm(d_narrow.t(), rows), torch.mm(narrow.t(), grad).mul_(ctx.scale).t()
+            if d_rows is not None:
+                d_rows.addmm_(d_narrow, down)
+        return d_rows, d_weight, None, grad.sum(0) if wants_bias else None, d_down, d_up, None

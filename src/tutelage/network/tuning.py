@@ -1,0 +1,170 @@
+"""The ways to train a network: which weights move, and how they are saved and put back."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils import parametrize
+
+from tutelage.errors import InputError, did_you_mean
+from tutelage.network.adapters import ADAPTER_WEIGHTS, factor_keys, rows_key, write_adapter
+from tutelage.network.base import Network
+from tutelage.network.families import quiet
+from tutelage.network.loading import Loader
+from tutelage.network.projection import LowRank
+from tutelage.options import FinetuneOptions
+from tutelage.store.locate import ModelFiles
+
+
+class Tuning(Protocol):
+    network: Network
+
+    def set_dropout(self, on: bool) -> None: ...
+    def save(self, folder: Path) -> None: ...
+    def restore(self, folder: Path) -> None: ...
+
+
+class FullTuning:
+    def __init__(self, loader: Loader, vocabulary_size: int, options: FinetuneOptions) -> None:
+        self._loader, self._dropout = loader, options.dropout
+        self.network, _ = loader.network(vocabulary_size, master_weights=True)
+        for module in self.network.model.modules():
+            for name, value in vars(module).items():
+                if name == "p" if isinstance(module, nn.Dropout) else name.endswith("dropout") and _is_rate(value):
+                    setattr(module, name, options.dropout)
+                elif name == "layerdrop":
+                    module.layerdrop = 0.0
+
+    def set_dropout(self, on: bool) -> None:
+        if self._dropout:
+            self.network.model.train(on)
+
+    def save(self, folder: Path) -> None:
+        with quiet():
+            self.network.model.save_pretrained(folder)
+
+    def restore(self, folder: Path) -> None:
+        saved = self._loader.weights(ModelFiles(str(folder), folder), torch.float32)
+        self.network.model.load_state_dict(saved.state_dict())
+        self.network.weights_changed()
+
+
+class LoraTuning:
+    """A new adapter over frozen weights. An adapter that those already hold is saved side by side with it."""
+
+    def __init__(self, loader: Loader, vocabulary_size: int, options: FinetuneOptions, token_ids: list[int]) -> None:
+        self.network, parent = loader.network(vocabulary_size)
+        self._base, self._rank, self._scale = (
+            loader.files.base,
+            options.lora_rank,
+            options.lora_alpha / options.lora_rank,
+        )
+        if parent is not None and not parent.plain:
+            raise InputError(
+                f"{loader.files.location} is more than a plain LoRA adapter, so another cannot be joined to it. "
+                "Train it with algo='full_param'."
+            )
+        self._inherited = parent.factors if parent else {}
+        self._token_ids = sorted({*token_ids, *(parent.token_ids if parent else ())})
+
+        model, projections = self.network.model, self.network.projections
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        self._updates: dict[str, LowRank] = {}
+        layers = [name for name, layer in projections.items() if layer is not head and not _bypassed(model, name)]
+        for name in _targets(layers, options.lora_targets):
+            layer = projections[name]
+            update = LowRank(layer.in_features, layer.out_features, self._rank, self._scale, options.dropout)
+            layer.low_rank = self._updates[name] = update.to(self.network.device)
+
+        self._rows: dict[str, _TokenRows] = {}
+        if self._token_ids:
+            names = {module: name for name, module in model.named_modules()}
+            tied = embedding.weight is head.weight
+            rows = self._rows[names[embedding]] = _TokenRows(embedding.weight, self._token_ids)
+            parametrize.register_parametrization(embedding, "weight", rows)
+            if not tied:
+                rows = self._rows[names[head]] = _TokenRows(head.weight, self._token_ids)
+            parametrize.register_parametrization(head, "weight", rows)
+
+    def set_dropout(self, on: bool) -> None:
+        for update in self._updates.values():
+            update.train(on)
+
+    def save(self, folder: Path) -> None:
+        inherited_rank = max((len(down) for down, _ in self._inherited.values()), default=0)
+        factors = {name: self._joined(name, inherited_rank) for name in {**self._inherited, **self._updates}}
+        write_adapter(
+            folder,
+            self._base,
+            factors,
+            {name: rows.values for name, rows in self._rows.items()},
+            token_ids=self._token_ids,
+            scale=self._scale,
+            transposed=any(self.network.projections[name].transposed for name in factors),
+            encoder_decoder=self.network.model.config.is_encoder_decoder,
+        )
+
+    @torch.no_grad()
+    def restore(self, folder: Path) -> None:
+        saved = load_file(folder / ADAPTER_WEIGHTS)
+        for name, update in self._updates.items():
+            down, up = (saved[key] for key in factor_keys(name))
+            update.down.copy_(down[-self._rank :])
+            update.up.copy_(up[:, -self._rank :])
+        for name, rows in self._rows.items():
+            rows.values.copy_(saved[rows_key(name)])
+        self.network.weights_changed()
+
+    @torch.no_grad()
+    def _joined(self, name: str, inherited_rank: int) -> tuple[Tensor, Tensor]:
+        """Two updates side by side are their sum. The inherited one comes first, and zeros fill what is absent."""
+        layer = self.network.projections[name]
+        down, up = self._inherited.get(name, (torch.empty(0, layer.in_features), torch.empty(layer.out_features, 0)))
+        room = inherited_rank + self._rank - len(down)
+        down, up = functional.pad(down, (0, 0, 0, room)), functional.pad(up / self._scale, (0, room))
+        if update := self._updates.get(name):
+            down[inherited_rank:], up[:, inherited_rank:] = update.down, update.up
+        return down, up
+
+
+class _TokenRows(nn.Module):
+    """Makes a few rows of a frozen table trainable."""
+
+    ids: Tensor
+
+    def __init__(self, table: Tensor, token_ids: list[int]) -> None:
+        super().__init__()
+        self.register_buffer("ids", torch.tensor(token_ids, device=table.device), persistent=False)
+        self.values = nn.Parameter(table.detach()[self.ids])
+
+    def forward(self, table: Tensor) -> Tensor:
+        return table.index_copy(0, self.ids, self.values)
+
+
+def _bypassed(model: nn.Module, layer: str) -> bool:
+    """Mamba's kernels read these weights directly, so an adapter on them would be skipped, and PEFT refuses it."""
+    parent, _, name = layer.rpartition(".")
+    return name in ("out_proj", "dt_proj") and hasattr(model.get_submodule(parent), "conv1d")
+
+
+def _is_rate(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _targets(layers: Collection[str], wanted: Sequence[str] | str) -> list[str]:
+    entries = [wanted] if isinstance(wanted, str) else wanted
+    endings = [ending.strip() for entry in entries for ending in entry.split(",")]
+    if endings == ["all-linear"]:
+        return list(layers)
+    known = sorted({layer.rsplit(".", 1)[-1] for layer in layers})
+    for ending in endings or [""]:
+        if not any(f".{layer}".endswith(f".{ending}") for layer in layers):
+            raise InputError(
+                f"lora_targets names {ending!r}, but this model's layers are: {', '.join(known)}."
+                + did_you_mean(ending, known)
+            )
+    return [layer for layer in layers if f".{layer}".endswith(tuple(f".{ending}" for ending in endings))]

@@ -1,0 +1,38 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+_TEST_DATA = os.environ.get("TUTELAGE_TEST_DATA") and Path(os.environ["TUTELAGE_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    if not _TEST_DATA:
+        pytest.skip("TUTELAGE_TEST_DATA is not set")
+    return _TEST_DATA
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TUTELAGE_OUTPUT", str(tmp_path / "output"))
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """The folder of a tiny model of an architecture."""
+    from tiny import save_model
+
+    return cache(lambda name: save_model(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture
+def tiny(tiny_folder):
+    from tutelage import Model
+
+    def open_model(name="llama", **options):
+        return Model(tiny_folder(name), **{"template_type": "plain", "precision": "fp32", "device": "cpu"} | options)
+
+    return open_model

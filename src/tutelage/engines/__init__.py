@@ -1,0 +1,1 @@
+"""Engines, which turn prompts' tokens into answers' tokens."""

@@ -1,0 +1,164 @@
+"""One `finetune` call, from its data to its published folder. Whatever can be refused is, before weights load."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tutelage.errors import InputError
+from tutelage.files import check_name, output_root
+from tutelage.jobs.inference import benchmark
+from tutelage.jobs.open_model import OpenModel
+from tutelage.jobs.splits import Splits
+from tutelage.network import hardware
+from tutelage.network.tuning import FullTuning, LoraTuning, Tuning
+from tutelage.options import BenchmarkOptions, FinetuneOptions
+from tutelage.progress import counted, say
+from tutelage.stages.sft import Sft, render_examples, update_of
+from tutelage.store.locate import ModelFiles
+from tutelage.store.manifest import differences, digest, write_manifest
+from tutelage.store.runs import Run, resumable_step
+from tutelage.tasks import get_task
+from tutelage.training.checkpoints import Checkpoints, State
+from tutelage.training.loop import Loop, Validation
+from tutelage.training.memory import plan_memory
+from tutelage.training.settings import Settings
+
+_FREE_WHEN_EXTENDING = {"epochs", "max_steps", "patience", "lr", "lr_scheduler_type", "lr_scheduler_kwargs"}
+
+
+class Finetuning:
+    def __init__(
+        self, name: str, model: OpenModel, splits: Splits, options: FinetuneOptions, extending: ModelFiles | None
+    ) -> None:
+        self._model, self._splits, self._options, self._extending = model, splits, options, extending
+        self._task = get_task(options.eval_task) if options.eval_task else None
+        self._max_length = options.max_length or model.context
+        if model.loader.dtype == torch.float16:
+            raise InputError("fp16 is for sampling only. To train, set precision to auto, bf16 or fp32.")
+        if model.position_limit and self._max_length > model.position_limit:
+            raise InputError(f"max_length={self._max_length} is beyond the model's {model.position_limit} positions.")
+
+        model.renderer.match_thinking(splits.has_reasoning())
+        identity = {**splits.identity(), **model.identity(), "options": options.identity()}
+        if extending is not None:
+            _check_extendable(extending, identity)
+            identity["run to extend"] = digest(extending.manifest["identity"])
+        stem = "".join(letter if letter.isalnum() else "-" for letter in Path(name).name)[:60].strip("-") or "model"
+        result_name = check_name(options.result_model_name or f"{stem}-{options.stage}-{digest(identity)[:8]}")
+        shelf = Path(options.output_dir or output_root() / "training_results").expanduser().resolve()
+        self._run = Run(shelf / result_name, identity, options.forced_rewrite)
+        if model.files.folder.is_relative_to(self._run.result):
+            raise InputError(
+                f"{result_name!r} is the model being fine-tuned, which never changes. Choose another name."
+            )
+        self._manifest: dict[str, Any] = {
+            "name": result_name,
+            "parent": {"name": name, "location": model.files.location, "revision": model.files.revision},
+            **({"base": model.files.base.fingerprint} if options.lora else {}),
+            "stage": options.stage,
+            "data": splits.description(),
+            "template": model.renderer.saved_kind,
+            "template_kwargs": model.renderer.template_kwargs,
+            "max_length": self._max_length,
+            "identity": identity,
+        }
+
+    def result(self) -> Path:
+        run, device = self._run, self._model.loader.device
+        with run.claimed():
+            if run.finished():
+                say(f"{run.result.name!r} is already trained on this data with these options.")
+                return run.result
+            accelerators = [] if device.type == "cpu" else [device]
+            with torch.random.fork_rng(accelerators, device_type=device.type), torch.enable_grad():
+                loop = self._prepare()
+                with hardware.reusing_memory(device):
+                    state = loop.run(run.begin(self._extending.folder if self._extending else None))
+            self._publish(state, loop.validation)
+        return run.result
+
+    def _prepare(self) -> Loop:
+        model, options, splits, folder = self._model, self._options, self._splits, self._run.result.parent
+        train = render_examples(splits.train, model.renderer, self._max_length, folder, "training")
+        valid = splits.valid and render_examples(splits.valid, model.renderer, self._max_length, folder, "validation")
+        settings = Settings.choose(options, model.loader.config, len(train), len(valid or ()))
+        if self._extending and settings.steps <= (done := resumable_step(self._extending.folder) or 0):
+            raise InputError(f"The run to extend has already taken {done} steps. Raise epochs or max_steps.")
+        self._manifest["settings"] = asdict(settings)
+
+        say(splits.summary())
+        tuning = self._tuning()
+        network = model.network = tuning.network
+        self._check_space(sum(parameter.numel() for parameter in network.trainable().values()))
+        stage = Sft(train, settings.batch_size, options.seed if options.shuffle else None, network.vocabulary_size)
+        memory = plan_memory(network, max(train.longest, valid.longest if valid else 0))
+        say(
+            f"{counted(settings.steps, 'step')} of {counted(settings.batch_size, 'row')}, "
+            f"{'lora' if options.lora else 'full_param'}, lr {settings.lr:g}, "
+            f"{str(network.dtype).removeprefix('torch.')} on {network.device}"
+            f"{', recomputing activations to fit memory' if memory.recompute else ''}."
+        )
+        validation = Validation(update_of(valid, range(len(valid)))) if valid else None
+        if validation and self._task:
+            validation.benchmark, validation.metric = self._benchmark, f"eval_{self._task.headline}"
+        checkpoints = Checkpoints(self._run, tuning, self._describe, options.save_checkpoints)
+        return Loop(tuning, stage, validation, options, settings, memory, checkpoints)
+
+    def _tuning(self) -> Tuning:
+        model, options, renderer = self._model, self._options, self._model.renderer
+        torch.manual_seed(options.seed)
+        if not options.lora:
+            count = model.loader.parameter_count
+            self._check_space(count)
+            hardware.check_fits(16 * count, model.loader.device, "Training every weight", "Use algo='lora'.")
+            return FullTuning(model.loader, model.least_vocabulary, options)
+        # A model that does not yet stop at this template's end token has never been trained on its tokens.
+        untrained = renderer.added_ids or renderer.end_id not in model.stop_ids
+        token_ids = sorted({renderer.end_id, *renderer.control_ids, *renderer.added_ids}) if untrained else []
+        return LoraTuning(
+            model.loader, model.least_vocabulary, options, [] if model.loader.config.is_encoder_decoder else token_ids
+        )
+
+    def _check_space(self, parameters: int) -> None:
+        """The best weights, and two checkpoints with Adam's moments while the newer is written."""
+        if resumable_step(self._run.folder) is None:
+            self._run.check_space(4 * parameters * (7 if self._options.save_checkpoints else 2))
+
+    def _benchmark(self) -> dict[str, float]:
+        assert self._task is not None
+        report = benchmark(lambda: self._model, self._task, self._splits.valid, BenchmarkOptions.checked({}))
+        return {f"eval_{name}": value for name, value in report.metrics.items()}
+
+    def _describe(self, folder: Path, step: int) -> None:
+        renderer = self._model.renderer
+        renderer.save(folder)
+        self._model.generation_config_after_training().save_pretrained(folder)
+        write_manifest(folder, self._manifest | {"step": step})
+
+    def _publish(self, state: State, validation: Validation | None) -> None:
+        kept = state.best_step or state.step
+        scores = {"before": state.before, "best": state.best}
+        self._run.publish(kept, self._manifest | {"step": kept, "validation": scores}, self._options.save_checkpoints)
+        note = ""
+        if validation and state.before and state.best and state.best_step:
+            metric = validation.metric
+            note = f" ({metric} {state.best[metric]:.4f}, from {state.before[metric]:.4f} before training)"
+            if not validation.improves(state.best, state.before):
+                note += ", but no step did better than the model before training. Try a lower lr"
+        say(f"Kept step {kept} of {state.step}{note}. Saved in {self._run.result}.")
+
+
+def _check_extendable(run: ModelFiles, identity: dict[str, Any]) -> None:
+    if "identity" not in run.manifest or resumable_step(run.folder) is None:
+        raise InputError(f"{run.location} has no checkpoint to extend. To build on it, call its own finetune.")
+
+    def fixed(identity: dict[str, Any]) -> dict[str, Any]:
+        options = {name: value for name, value in identity["options"].items() if name not in _FREE_WHEN_EXTENDING}
+        return identity | {"options": options, "run to extend": None}
+
+    if differing := differences(fixed(run.manifest["identity"]), fixed(identity)):
+        raise InputError(
+            f"resume_from needs the same model, data and options, but {run.location} differs in: {differing}."
+        )

@@ -1,0 +1,57 @@
+"""Which rows a run trains on, and which it validates on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tutelage.data import Data, as_data
+from tutelage.errors import InputError
+from tutelage.options import FinetuneOptions
+from tutelage.progress import counted
+
+_HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_ROWS = 0.05, 500, 100
+
+
+@dataclass
+class Splits:
+    train: Data
+    valid: Data | None
+    whole: Data
+    held_out: bool = False
+
+    @classmethod
+    def of(cls, source: Any, options: FinetuneOptions) -> "Splits":
+        data = as_data(source)
+        train = data.part("train") or data
+        next(train.conversations())  # a wrong mapping shows before anything slow
+        if not options.perform_eval:
+            return cls(train, None, train)
+        if options.eval_data is not None:
+            given = options.eval_data
+            valid = given if isinstance(given, Data) else as_data(given).with_fields(**data.fields)
+            return cls(train, valid.part("valid") or valid.part("test"), train)
+        if own := data.part("valid"):
+            return cls(train, own, train)
+        if len(train) >= _FEWEST_ROWS:
+            rest, valid = train.split(min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(train)), seed=options.seed)
+            return cls(rest, valid, train, held_out=True)
+        if name := next((name for name in ("eval_task", "eval_steps", "patience") if getattr(options, name)), None):
+            raise InputError(f"{name} needs validation rows, and none are held out of under 100. Give eval_data.")
+        return cls(train, None, train)
+
+    def has_reasoning(self) -> bool:
+        turns = (turn for chat in self.train.conversations() for turn in chat.messages if turn["role"] == "assistant")
+        return any(turn.get("reasoning_content") or turn["content"].lstrip().startswith("<think>") for turn in turns)
+
+    def identity(self) -> dict[str, str | None]:
+        given = None if self.valid is None or self.held_out else self.valid.fingerprint()
+        return {"data": self.whole.fingerprint(), "validation data": given}
+
+    def description(self) -> dict[str, Any]:
+        rows = {"train_rows": len(self.train), "validation_rows": len(self.valid or ())}
+        return {"name": self.whole.data_name, "fields": self.whole.fields, **rows}
+
+    def summary(self) -> str:
+        training = f"Training on {counted(len(self.train), 'row')}"
+        if self.valid is None:
+            return f"{training}, without validation."
+        return f"{training}, with {len(self.valid):,} {'held out ' * self.held_out}for validation."

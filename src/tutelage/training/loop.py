@@ -1,0 +1,164 @@
+"""The training loop."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+
+from tutelage.errors import RunError
+from tutelage.network.tuning import Tuning
+from tutelage.options import FinetuneOptions
+from tutelage.progress import Progress, say
+from tutelage.training.checkpoints import Checkpoints, State
+from tutelage.training.memory import MemoryPlan
+from tutelage.training.optimizer import Optimizer
+from tutelage.training.settings import Settings
+from tutelage.training.stage import Stage, Update
+
+_SECONDS_BETWEEN_CHECKPOINTS = 300
+_RECENT_STEPS = 5
+
+
+@dataclass
+class Validation:
+    """The best step has the lowest loss on `update` or, given `benchmark`, the highest value of `metric` in it."""
+
+    update: Update
+    benchmark: Callable[[], dict[str, float]] | None = None
+    metric: str = "eval_loss"
+
+    def improves(self, new: dict[str, float], old: dict[str, float] | None) -> bool:
+        sign = 1 if self.benchmark else -1
+        return old is None or (sign * new[self.metric], -new["eval_loss"]) > (
+            sign * old[self.metric],
+            -old["eval_loss"],
+        )
+
+
+@dataclass
+class Loop:
+    tuning: Tuning
+    stage: Stage
+    validation: Validation | None
+    options: FinetuneOptions
+    settings: Settings
+    memory: MemoryPlan
+    checkpoints: Checkpoints
+
+    def __post_init__(self) -> None:
+        self._network = self.tuning.network
+        self._optimizer = Optimizer(self._network.trainable(), self.options)
+        self._state = State()
+        self._between_steps = True  # whether the weights are those of `_state.step`
+
+    def run(self, resumed_step: int | None) -> State:
+        if resumed_step is not None:
+            self._state = self.checkpoints.restore(resumed_step, self._optimizer)
+            say(f"Resuming after step {resumed_step}.")
+        elif self.validation:
+            self._state.before = self._validate(self.validation)
+        try:
+            self._train()
+        except KeyboardInterrupt:
+            if self.checkpoints.resumable and self._between_steps and self._state.step:
+                self.checkpoints.save(self._state, self._optimizer)
+                say(f"Saved step {self._state.step}. The same call resumes from it.")
+            raise
+        self.checkpoints.save(self._state, self._optimizer)
+        return self._state
+
+    def _train(self) -> None:
+        state, options, last_saved = self._state, self.options, time.monotonic()
+        with Progress("Training", self.settings.steps, state.step) as progress:
+            while state.step < self.settings.steps and state.stale_validations < (options.patience or math.inf):
+                row = self._step()
+                due = state.step % self.settings.eval_steps == 0 or state.step == self.settings.steps
+                if self.validation and due:
+                    row |= self._keep_score(self.validation)
+                self.checkpoints.run.log(row)
+                self._between_steps = True
+
+                overdue = time.monotonic() - last_saved > _SECONDS_BETWEEN_CHECKPOINTS
+                due = state.step % options.save_steps == 0 if options.save_steps else overdue
+                if state.best_step == state.step or (due and self.checkpoints.resumable):
+                    self.checkpoints.save(state, self._optimizer)
+                    last_saved = time.monotonic()
+                progress.advance(note=f"loss {fmean(state.recent_losses):.3f}")
+                for callback in options.callbacks:
+                    callback(dict(row))
+
+    def _step(self) -> dict[str, Any]:
+        state, started = self._state, time.perf_counter()
+        torch.manual_seed(int(np.random.SeedSequence([self.options.seed, state.step]).generate_state(1)[0]))
+        self.tuning.set_dropout(True)
+        terms, tokens = self._accumulate(self.stage.update(state.step))
+        self.tuning.set_dropout(False)
+        loss, norm, lr = sum(terms.values()), self._optimizer.clip(), self.settings.lr_at(state.step)
+
+        self._between_steps = False
+        self._check_progress(loss, norm)
+        self._optimizer.step(lr)
+        self._network.weights_changed()
+        state.step += 1
+        return {
+            "step": state.step,
+            "epoch": round(state.step / self.settings.steps_per_epoch, 4),
+            "loss": loss,
+            **(terms if len(terms) > 1 else {}),
+            "lr": lr,
+            "grad_norm": norm,
+            "tokens": tokens,
+            "tokens_per_second": round(tokens / (time.perf_counter() - started), 1),
+        }
+
+    def _accumulate(self, update: Update) -> tuple[dict[str, float], int]:
+        """Each term's mean and the tokens computed. Counts are the whole update's, so micro-batches change nothing."""
+        means: dict[str, Any] = defaultdict(float)
+        tokens = 0
+        for units in self.memory.micro_batches(self._network, update.units):
+            shares = {
+                name: total / update.counts[name] for name, total in self.stage.sums(self._network, units).items()
+            }
+            if torch.is_grad_enabled():
+                torch.stack(list(shares.values())).sum().backward()
+            for name, share in shares.items():
+                means[name] += share.detach()
+            tokens += self._network.footprint([branch for unit in units for branch in unit])
+        return {name: float(mean) for name, mean in means.items()}, tokens
+
+    def _check_progress(self, loss: float, norm: float) -> None:
+        """A run has diverged if its loss leaps far above both guessing and its own start, or stays above them."""
+        state = self._state
+        state.first_loss = loss if state.first_loss is None else state.first_loss
+        state.recent_losses = [*state.recent_losses, loss][-_RECENT_STEPS:]
+        ceiling = max(self.stage.hopeless_loss, 2 * state.first_loss)
+        if not math.isfinite(loss + norm) or loss > 10 * ceiling or min(state.recent_losses) > ceiling:
+            raise self._diverged(f"the loss is {loss:.3g}, from {state.first_loss:.3g} at the start")
+
+    def _diverged(self, symptom: str) -> RunError:
+        return RunError(
+            f"Training diverged after step {self._state.step}: {symptom}. Try a lower lr than {self.settings.lr:g}, "
+            f"such as {self.settings.lr / 10:g}. Any checkpoints are kept in {self.checkpoints.run.folder}."
+        )
+
+    @torch.no_grad()
+    def _validate(self, validation: Validation) -> dict[str, float]:
+        loss = sum(self._accumulate(validation.update)[0].values())
+        if not math.isfinite(loss):
+            raise self._diverged(f"the validation loss is {loss}")
+        return {"eval_loss": loss, **(validation.benchmark() if validation.benchmark else {})}
+
+    def _keep_score(self, validation: Validation) -> dict[str, float]:
+        state, scores = self._state, self._validate(validation)
+        state.stale_validations += 1
+        if validation.improves(scores, state.best):
+            state.best, state.stale_validations = scores, 0
+            state.best_step = state.step if self.options.load_best_at_end else None
+        say(f"Step {state.step}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items()))
+        return scores

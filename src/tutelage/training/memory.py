@@ -1,0 +1,80 @@
+"""How many tokens one pass may hold, found by measuring the network against the free memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tutelage.network import hardware
+from tutelage.network.attention.tiled import KEPT_KEYS
+from tutelage.network.base import Network
+from tutelage.network.forest import Branch
+from tutelage.network.head import CHUNK_LOGITS
+from tutelage.network.parts import cut
+from tutelage.training.stage import Unit
+
+_USABLE = 0.8  # the rest covers fragmentation and a layer's temporaries
+_CPU_BYTES, _CPU_TOKENS = 1 << 30, (512, 2048)  # a CPU gains nothing from larger passes
+_TRIAL_LENGTHS = (4, 12)
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    preferred_tokens: int
+    most_tokens: int
+    recompute: bool = False
+
+    def micro_batches(self, network: Network, units: Sequence[Unit]) -> list[Sequence[Unit]]:
+        ordered = sorted(units, key=lambda unit: network.packing_order(unit[0]))
+
+        def footprint(part: Sequence[Unit]) -> int:
+            return network.footprint([branch for unit in part for branch in unit])
+
+        return cut(ordered, footprint, self.preferred_tokens, self.most_tokens)
+
+
+def plan_memory(network: Network, longest_unit: int) -> MemoryPlan:
+    """Recomputes activations only where one unit would not fit otherwise."""
+    device = network.device
+    trained = [parameter.numel() for parameter in network.trainable().values()]
+    rounded = 0 if network.dtype == torch.float32 else 2 * sum(trained)
+    # Gradients and Adam's two moments, one gradient on its way to being summed, and a chunk of logits with its own.
+    fixed = 12 * sum(trained) + rounded + 4 * max(trained) + 12 * CHUNK_LOGITS[device.type]
+    room = hardware.free_memory(device) * _USABLE - fixed
+
+    config = network.model.config.get_text_config()
+    layers = getattr(config, "num_hidden_layers", 1)
+    kept_weights = layers * getattr(config, "num_attention_heads", 0) * min(longest_unit, KEPT_KEYS)
+    per_token = _saved_bytes_per_token(network) + kept_weights * network.dtype.itemsize // 2
+    recompute = longest_unit * per_token > room
+    if recompute:
+        network.recompute_activations()
+        per_token = _saved_bytes_per_token(network) + 2 * per_token // layers
+        cure = "Lower max_length, or use algo='lora' or a smaller model."
+        needed = int((fixed + longest_unit * per_token) / _USABLE)
+        hardware.check_fits(needed, device, f"Training on an example of {longest_unit:,} tokens", cure)
+    most = max(longest_unit, int(room // per_token))
+    preferred = int(np.clip(_CPU_BYTES // per_token, *_CPU_TOKENS)) if device.type == "cpu" else most
+    return MemoryPlan(min(preferred, most), most, recompute)
+
+
+def _saved_bytes_per_token(network: Network) -> int:
+    """What autograd keeps. Weights are kept too, and cancel in the difference between two lengths."""
+
+    def saved_bytes(length: int) -> int:
+        storages: dict[int, Tensor] = {}
+
+        def note(tensor: Tensor) -> None:
+            storages[tensor.untyped_storage().data_ptr()] = tensor.detach()
+
+        tokens = np.arange(length) + 3
+        source = tokens if network.model.config.is_encoder_decoder else None
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
+            network.logprobs([Branch(tokens, source, np.array([length - 1]))])
+        return sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
+
+    short, long = _TRIAL_LENGTHS
+    stacks = 2 if network.model.config.is_encoder_decoder else 1
+    return max(1, (saved_bytes(long) - saved_bytes(short)) // (stacks * (long - short)))

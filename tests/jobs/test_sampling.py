@@ -1,0 +1,130 @@
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny import ARCHITECTURES, byte_tokenizer, colour_rows, model_of
+
+from tutelage import Data, InputError
+from tutelage.engines.sampling import sample
+from tutelage.network.loading import Loader
+from tutelage.options import GenerateOptions
+
+PROMPTS = ["a", "the same start, then one", "the same start, then another end", "long" * 25, "a"]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_batch_answers_as_transformers_does_one_prompt_at_a_time(tiny, name):
+    network = model_of(name)
+    tokenizer = byte_tokenizer(network.config.is_encoder_decoder)
+    for prompt, (answer,) in zip(PROMPTS, tiny(name).generate(PROMPTS, max_tokens=10), strict=True):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        tokens = network.generate(**inputs, max_new_tokens=10, do_sample=False)[0]
+        assert answer.token_ids == tokens[1 if network.config.is_encoder_decoder else len(prompt) :].tolist()
+
+
+def test_a_seeded_sample_does_not_depend_on_its_neighbours_and_equal_prompts_differ(tiny):
+    model, options = tiny(), {"temperature": 1.0, "max_tokens": 8, "n": 2}
+    together = model.generate(PROMPTS, seed=1, **options)
+    assert model.generate(PROMPTS[2], seed=1, **options) == [together[2]]
+    assert len({tuple(answer.token_ids) for answer in together[0] + together[4]}) == 4
+    assert model.generate(PROMPTS, **options) != model.generate(PROMPTS, **options)
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(
+    st.permutations([-3.0, -1.1, 0.0, 0.3, 1.2, 2.0]),
+    st.sampled_from([0.5, 1.0, 3.0]),
+    st.sampled_from([None, 1, 3, 99]),
+    st.sampled_from([0.05, 0.61, 0.93, 1.0]),
+)
+def test_samples_follow_the_cut_distribution(logits, temperature, top_k, top_p):
+    chances = (torch.tensor(logits) / temperature).softmax(0).tolist()
+    ranked = sorted(range(6), key=chances.__getitem__, reverse=True)[:top_k]
+    kept = []
+    while sum(chances[token] for token in kept) < top_p * sum(chances[token] for token in ranked) - 1e-6:
+        kept.append(ranked[len(kept)])
+    options = GenerateOptions(temperature=temperature, top_k=top_k, top_p=top_p)
+    counts = Counter(sample(torch.tensor(logits).expand(2000, 6), torch.arange(2000) / 2000, options).tolist())
+    assert set(counts) <= set(kept)
+    for token in kept:
+        assert counts[token] / 2000 == pytest.approx(chances[token] / sum(chances[each] for each in kept), abs=1e-3)
+
+
+def test_logprobs_are_the_models_own_whatever_the_temperature(tiny):
+    ((answer,),) = tiny().generate("abc", temperature=2.0, top_k=5, seed=0, max_tokens=5, logprobs=True)
+    tokens = torch.tensor([byte_tokenizer().encode("abc") + answer.token_ids])
+    expected = model_of("llama")(tokens).logits[0, 2:-1].log_softmax(-1).gather(1, tokens[0, 3:, None])
+    assert answer.logprobs == pytest.approx(expected.flatten().tolist(), abs=1e-4)
+
+
+def test_a_stop_text_ends_the_answer_across_tokens_and_is_left_out(tiny):
+    tuned = tiny().finetune(
+        [{"prompt": "say", "response": "one twö three"}], "sft", "full_param", max_steps=40, lr=1e-2
+    )
+    ((answer,),) = tuned.generate("say", stop=["wö", "three"])
+    assert (answer.text, answer.finish_reason, len(answer.token_ids)) == ("one t", "stop", 8)
+
+
+def test_a_prompt_past_the_positions_is_refused_by_row_or_cut_when_asked(tiny, monkeypatch, capsys):
+    prompts = ["fine", "long " * 100]
+    assert len(tiny().generate(prompts, max_tokens=2, truncate=True)) == 2
+    assert "1 prompt lost the middle" in capsys.readouterr().err
+    assert len(tiny("t5").generate(prompts, max_tokens=2)) == 2  # relative positions have no limit
+    monkeypatch.setattr(Loader, "network", lambda *_: pytest.fail("the weights were loaded"))
+    with pytest.raises(InputError, match=r"row 2: the prompt needs 50\d positions.*truncate=True"):
+        tiny().generate(prompts)
+
+
+def test_an_answer_ends_with_the_positions(tiny, capsys):
+    ((answer,),) = tiny("gpt2").generate("x" * 150)
+    assert (len(answer.token_ids), answer.finish_reason) == (10, "length")
+    assert "1 answer had not ended" in capsys.readouterr().err
+
+
+def test_inference_keeps_each_row_and_its_order_across_windows(tiny, monkeypatch):
+    model, rows = tiny(), colour_rows(9)
+    expected = [answer.text for (answer,) in model.generate([row["prompt"] for row in rows], max_tokens=4)]
+    monkeypatch.setattr("tutelage.jobs.generating._WINDOW", 2)
+    answered = model.inference(rows, max_tokens=4)
+    assert answered == [
+        row | {"predict": text, "finish_reason": "length"} for row, text in zip(rows, expected, strict=True)
+    ]
+    assert list(model.inference(Data("rows", data_content=rows), max_tokens=4, start=2, end=5)) == answered[2:5]
+    assert len(model.inference(rows[:1], temperature=1.0, n=3, max_tokens=2)[0]["predict"]) == 3
+
+
+def test_named_answers_are_reused_and_never_replaced_unasked(tiny, monkeypatch):
+    first = tiny().inference(colour_rows(3), "answers", max_tokens=3)
+    assert list(Data("answers")) == first
+    with monkeypatch.context() as patch:
+        patch.setattr(Loader, "network", lambda *_: pytest.fail("the weights were loaded"))
+        assert tiny().inference(colour_rows(3), "answers", max_tokens=3) == first
+        with pytest.raises(InputError, match=r"max_tokens \(3 then, 4 now\)"):
+            tiny().inference(colour_rows(3), "answers", max_tokens=4)
+    assert (
+        tiny().inference(colour_rows(3), "answers", max_tokens=4, forced_rewrite=True) == list(Data("answers")) != first
+    )
+
+
+def test_a_benchmark_needs_references_and_counts_what_it_cut(tiny):
+    with pytest.raises(InputError, match="no reference answer"):
+        tiny().benchmark("rouge", [{"prompt": "a"}])
+    report = tiny("gpt2").benchmark("rouge", [{"prompt": "long " * 100, "response": "b"}], max_tokens=1)
+    assert (report.truncated, report.cut_off) == (1, 1)
+
+
+def test_weights_load_at_first_use_and_stay_until_unload(tiny, monkeypatch):
+    loads, load = [], Loader.network
+    monkeypatch.setattr(Loader, "network", lambda *args: loads.append(1) or load(*args))
+    model, counts = tiny(), []
+    for step in (
+        lambda: None,
+        *[lambda: model.generate("a", max_tokens=1)] * 2,
+        model.unload,
+        lambda: model.generate("a", max_tokens=1),
+    ):
+        step()
+        counts.append(len(loads))
+    assert counts == [0, 1, 1, 1, 2]

@@ -1,0 +1,23 @@
+PYTHON ?= python3
+BIN := .venv/bin
+JOBS ?= sft-full sft-lora t5-lora
+
+.PHONY: demo test benchmark
+
+demo: .venv/installed
+	$(BIN)/tutelage demo
+
+test: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest
+
+benchmark: .venv/installed
+	$(BIN)/python -m benchmarks $(JOBS)
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

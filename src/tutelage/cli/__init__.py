@@ -1,0 +1,20 @@
+"""The `tutelage` command. Results go to standard output, and progress and errors to standard error."""
+
+import sys
+from collections.abc import Sequence
+
+from cyclopts import CycloptsError
+
+from tutelage.cli.commands import app
+from tutelage.errors import InputError, TutelageError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
+    except (CycloptsError, TutelageError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, CycloptsError | InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,183 @@
+"""Each command is the method of the same name."""
+
+import json as json_module
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import App, Parameter
+
+from tutelage.cli.flags import with_flags
+from tutelage.errors import InputError
+from tutelage.options import (
+    BenchmarkOptions,
+    DataOptions,
+    FinetuneOptions,
+    GenerateOptions,
+    InferenceOptions,
+    ModelOptions,
+)
+from tutelage.progress import say
+
+if TYPE_CHECKING:
+    from tutelage import Data, Model
+
+Values = dict[str, Any]
+ModelName = Annotated[str, Parameter(help="A saved model's name, a folder, or a name on the hub.")]
+DataName = Annotated[str, Parameter(help="A file, a folder, the name of saved data, or a data set on the hub.")]
+Json = Annotated[bool, Parameter(help="Print the result as JSON.", negative=(), show_default=False)]
+Output = Annotated[Path | None, Parameter(help="Write the rows to this .jsonl, .json, .csv, .tsv or .parquet file.")]
+
+app = App(
+    name="tutelage",
+    help="Fine-tune a language model on your own file, sample from it and grade it.",
+    help_format="plaintext",
+    suppress_keyboard_interrupt=False,
+)
+
+
+@app.command
+@with_flags(mapping=DataOptions, options=FinetuneOptions, setup=ModelOptions)
+def finetune(
+    model: ModelName, data: DataName, /, *, json: Json = False, mapping: Values, options: Values, setup: Values
+) -> None:
+    """Train a model on some data, and print the result's name."""
+    FinetuneOptions.checked(options)
+    rows = _data(data, mapping)
+    tuned = _model(model, setup).finetune(rows, **options)
+    summary = {"name": tuned.model_name, "path": tuned.model_path, "last_step": tuned.history[-1]}
+    _show(summary, json, tuned.model_path if "output_dir" in options else tuned.model_name)
+
+
+@app.command
+@with_flags(options=GenerateOptions, setup=ModelOptions)
+def generate(
+    model: ModelName,
+    prompts: Annotated[list[str], Parameter(help="One or more messages.")],
+    /,
+    *,
+    json: Json = False,
+    options: Values,
+    setup: Values,
+) -> None:
+    """Print a model's answers to some prompts."""
+    if options.get("logprobs") and not json:
+        raise InputError("--logprobs are printed with --json only. Add it.")
+    answers = _model(model, setup).generate(prompts, **options)
+    text = "\n\n".join(answer.text for group in answers for answer in group)
+    _show([[asdict(answer) for answer in group] for group in answers], json, text)
+
+
+@app.command
+@with_flags(mapping=DataOptions, options=InferenceOptions, setup=ModelOptions)
+def inference(
+    model: ModelName,
+    data: DataName,
+    /,
+    *,
+    output: Output = None,
+    json: Json = False,
+    mapping: Values,
+    options: Values,
+    setup: Values,
+) -> None:
+    """Answer every row of some data. Without --output, the rows are printed as JSON Lines."""
+    rows = _data(data, mapping, output, options.get("forced_rewrite", False))
+    answered = _model(model, setup).inference(rows, **options)
+    if output is None:
+        for row in answered:
+            _show(row)
+    else:
+        _write(answered, output)
+        if json:
+            _show({"rows": len(answered), "path": str(output)})
+
+
+@app.command
+@with_flags(mapping=DataOptions, options=BenchmarkOptions, setup=ModelOptions)
+def benchmark(
+    model: ModelName,
+    task: Annotated[str, Parameter(help="rouge or exact_match.")],
+    data: DataName,
+    /,
+    *,
+    output: Output = None,
+    forced_rewrite: Annotated[bool, Parameter(help="Replace an existing --output.", negative=())] = False,
+    json: Json = False,
+    mapping: Values,
+    options: Values,
+    setup: Values,
+) -> None:
+    """Grade a model's answers against those in some data."""
+    rows = _data(data, mapping, output, forced_rewrite)
+    report = _model(model, setup).benchmark(task, rows, **options)
+    _show(report.to_dict(), json, str(report))
+    if output is not None:
+        _write(report.rows, output)
+
+
+@app.command
+@with_flags(mapping=DataOptions)
+def data(
+    data: DataName,
+    /,
+    *,
+    output: Output = None,
+    forced_rewrite: Annotated[bool, Parameter(help="Replace an existing --output.", negative=())] = False,
+    json: Json = False,
+    mapping: Values,
+) -> None:
+    """Check every row of some data, and show what was understood."""
+    rows = _data(data, mapping, output, forced_rewrite)
+    found = rows.describe()
+    lines = [f"{key.replace('_', ' ')}: {_plain(value)}" for key, value in found.items() if value]
+    _show(found, json, "\n".join(lines))
+    if output is not None:
+        _write(rows.understood(), output)
+
+
+@app.command
+def demo() -> None:
+    """Teach a small model to turn support messages into JSON, and grade it before and after."""
+    from tutelage.demo import run_demo
+
+    run_demo()
+
+
+def _model(name: str, setup: Values) -> "Model":
+    from tutelage.model import Model
+
+    return Model(name, **setup)
+
+
+def _data(name: str, mapping: Values, output: Path | None = None, forced_rewrite: bool = False) -> "Data":
+    """Also refuses, before any work, an output that could not be written or would replace something."""
+    from tutelage.data import Data, check_writable
+
+    rows = Data(name, **mapping)
+    if output is not None:
+        check_writable(output)
+        if output.exists() and any(map(output.samefile, rows.source_paths)):
+            raise InputError(f"{output} is the data's own file, which never changes. Choose another --output.")
+        if output.exists() and not forced_rewrite:
+            raise InputError(f"{output} exists. Choose another --output, or replace it with --forced-rewrite.")
+    return rows
+
+
+def _write(rows: Any, output: Path) -> None:
+    from tutelage.data import write_rows
+
+    write_rows(rows, output)
+    say(f"Wrote {output}.")
+
+
+def _show(result: Any, as_json: bool = True, text: str = "") -> None:
+    print(json_module.dumps(result, ensure_ascii=False, default=str) if as_json else text)
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(entry, str) for entry in value):
+        return ", ".join(value)
+    if isinstance(value, list | dict):
+        return json_module.dumps(value, ensure_ascii=False, indent=2, default=str)
+    return str(value)

@@ -1,0 +1,142 @@
+"""Text to token ids and back, keeping control tokens in users' text as text."""
+
+import hashlib
+import json
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from tutelage.errors import InputError
+
+# Put inside a control token, it keeps the token from being recognized. Being half a surrogate pair, it is in no
+# valid text.
+BREAK = "\udbfe"
+# These never end a turn, and data often spells them out in order to get the real tokens.
+MARKUP = re.compile(r"</?(think|tool_call|tool_response)>")
+CACHED_CHARACTERS = 1 << 20
+
+
+class Codec:
+    def __init__(self, tokenizer: Any, template: str) -> None:
+        self._tokenizer = tokenizer
+        self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
+        added = tokenizer.added_tokens_decoder
+        self.special_ids = {id_ for id_, token in added.items() if token.special} | set(tokenizer.all_special_ids)
+        self.controls: dict[str, int] = {
+            token.content: id_
+            for id_, token in added.items()
+            if id_ in self.special_ids or (token.content in template and token.content.strip())
+        }
+        self.control_pattern = _any_of(list(self.controls))
+        self._protected = _any_of([text for text in self.controls if len(text) > 1 and not MARKUP.fullmatch(text)])
+        self._longest_control = max(map(len, self.controls), default=0)
+        self._encode_anchor = lru_cache(maxsize=1024)(self._encode)
+        self._turns: dict[str, list[int]] = {}
+        self._cached_characters = 0
+
+        # What the tokenizer puts around any text, such as a BOS before it.
+        bare, wrapped = self._encode("a"), self._encode("a", add_special_tokens=True)
+        start = next((i for i in range(len(wrapped)) if wrapped[i : i + len(bare)] == bare), 0)
+        self.usual_prefix, self.usual_suffix = wrapped[:start], wrapped[start + len(bare) :]
+
+    def protect(self, text: str) -> str:
+        """Break every control token in a user's text."""
+        count = 1
+        while count:  # Tokens can overlap.
+            text, count = self._protected.subn(_broken, text)
+        return text
+
+    def encode(self, text: str) -> list[int]:
+        if BREAK not in text:
+            return self._encode(text)
+        before, *pieces = text.split(BREAK)
+        ids = self._encode(before)
+        for piece in pieces:
+            ids += self._continue(before[-1:], piece)
+            before = piece
+        return ids
+
+    def encode_chat(self, text: str, end: str) -> list[int]:
+        """Like `encode`, but a turn that was seen lately is not encoded again. Turns close with the token `end`."""
+        if self.controls.get(end) not in self._encode_anchor(f"a{end}a"):
+            return self.encode(text)
+        ids: list[int] = []
+        turns = text.split(end)
+        for index, turn in enumerate(turns):
+            # The end tokens on both sides go along, as they can affect the spaces next to them.
+            turn = (end if index else "") + turn + (end if index + 1 < len(turns) else "")
+            if (known := self._turns.get(turn)) is None:
+                if self._cached_characters > CACHED_CHARACTERS:
+                    self._turns, self._cached_characters = {}, 0
+                self._turns[turn] = known = self.encode(turn)
+                self._cached_characters += len(turn)
+            ids += known[1:] if index else known
+        return ids
+
+    def encode_after(self, before: str, text: str) -> list[int]:
+        """Encode `text` as what follows `before`, whose tokens are already fixed."""
+        last = max(self.control_pattern.finditer(before[-self._longest_control :]), key=re.Match.end, default=None)
+        ends_with_control = last is not None and last.end() == len(last.string)
+        return self._continue(last[0] if last and ends_with_control else before[-1:], text)
+
+    def decode(self, ids: Sequence[int], *, continues: bool = False) -> str:
+        """With `continues`, keep the leading space that SentencePiece drops at the start of a text."""
+        if continues:
+            anchor = self._encode_anchor("a")
+            return self.decode([*anchor, *ids])[len(self.decode(anchor)) :]
+        if self._backend is not None:
+            return self._backend.decode(list(ids), skip_special_tokens=False)
+        return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+
+    def token_starts(self, text: str) -> list[int]:
+        """The position in `text` of each of its tokens; an estimate where the tokenizer does not tell."""
+        if self._backend is not None:
+            return [start for start, _ in self._backend.encode(text, add_special_tokens=False).offsets]
+        count = len(self._encode(text))
+        return [index * len(text) // count for index in range(count)]
+
+    def fingerprint(self) -> str:
+        if self._backend is None:
+            content = json.dumps(self._tokenizer.get_vocab(), sort_keys=True)
+        else:
+            self._reset_backend()
+            content = self._backend.to_str()
+        return hashlib.sha256(content.encode()).hexdigest()
+
+    def _continue(self, last: str, text: str) -> list[int]:
+        # On its own, text would get SentencePiece's leading space. So it is encoded behind an anchor: what really
+        # precedes it or, if the two merge into one token, something else.
+        for anchor in (last.replace(BREAK, ""), "0", "\n", "|"):
+            anchor_ids, ids = self._encode_anchor(anchor), self.encode(anchor + text)
+            if ids[: len(anchor_ids)] == anchor_ids:
+                return ids[len(anchor_ids) :]
+        return self.encode(text)
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        if self._backend is None:
+            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        self._reset_backend()
+        try:
+            return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        except (TypeError, UnicodeEncodeError):
+            raise InputError("The text is not valid Unicode: it holds half of a surrogate pair.") from None
+
+    def _reset_backend(self) -> None:
+        # transformers leaves the options of its latest call on the backend.
+        if self._backend.truncation or self._backend.padding or self._backend.encode_special_tokens:
+            self._backend.no_truncation()
+            self._backend.no_padding()
+            self._backend.encode_special_tokens = False
+
+
+def _any_of(texts: Sequence[str]) -> re.Pattern[str]:
+    """A pattern for the longest of `texts` at a position."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def _broken(match: re.Match[str]) -> str:
+    # Where punctuation meets a letter, most tokenizers start a new token anyway.
+    token = match[0]
+    at = next((index for index in range(1, len(token)) if token[index].isalnum()), 1)
+    return token[:at] + BREAK + token[at:]

@@ -1,0 +1,17 @@
+"""Users' rows: reading them from anywhere, understanding their shape, and writing them out."""
+
+from tutelage.data.data import Data, DataSource, as_data, save_named
+from tutelage.data.examples import Conversation
+from tutelage.data.saved import saved_identity
+from tutelage.data.writers import check_writable, write_rows
+
+__all__ = [
+    "Conversation",
+    "Data",
+    "DataSource",
+    "as_data",
+    "check_writable",
+    "save_named",
+    "saved_identity",
+    "write_rows",
+]

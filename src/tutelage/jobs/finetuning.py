@@ -15,6 +15,7 @@ from tutelage.network import hardware
 from tutelage.network.tuning import FullTuning, LoraTuning, Tuning
 from tutelage.options import BenchmarkOptions, FinetuneOptions
 from tutelage.progress import counted, say
+from tutelage.render import has_reasoning
 from tutelage.stages.sft import Sft, render_examples, update_of
 from tutelage.store.locate import ModelFiles
 from tutelage.store.manifest import differences, digest, write_manifest
@@ -40,7 +41,7 @@ class Finetuning:
         if model.position_limit and self._max_length > model.position_limit:
             raise InputError(f"max_length={self._max_length} is beyond the model's {model.position_limit} positions.")
 
-        model.renderer.match_thinking(splits.has_reasoning())
+        model.renderer.match_thinking(any(has_reasoning(chat.messages) for chat in splits.train.conversations()))
         identity = {**splits.identity(), **model.identity(), "options": options.identity()}
         if extending is not None:
             _check_extendable(extending, identity)
@@ -60,7 +61,7 @@ class Finetuning:
             "stage": options.stage,
             "data": splits.description(),
             "template": model.renderer.saved_kind,
-            "template_kwargs": model.renderer.template_kwargs,
+            "template_kwargs": model.template_kwargs,
             "max_length": self._max_length,
             "identity": identity,
         }

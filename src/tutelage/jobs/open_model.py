@@ -15,6 +15,7 @@ class OpenModel:
     def __init__(self, files: ModelFiles, options: ModelOptions, *, training: bool = False) -> None:
         self.files, self.options, self._training = files, options, training
         self.loader = Loader(files, options)
+        self.template_kwargs = files.manifest.get("template_kwargs", {}) | (options.template_kwargs or {})
         self.position_limit = position_limit(self.loader.config)
         self.context = max(context_length(self.loader.config), files.manifest.get("max_length", 0))
 
@@ -35,13 +36,10 @@ class OpenModel:
             training=self._training,
             saved=self.files.manifest.get("template"),
         )
-        saved_kwargs = dict(self.files.manifest.get("template_kwargs", {}))
-        if self._training:
-            saved_kwargs.pop("enable_thinking", None)  # the new data decides
         return Renderer(
             tokenizer,
             kind,
-            template_kwargs=saved_kwargs | (self.options.template_kwargs or {}),
+            template_kwargs=self.template_kwargs,
             decoder_prefix=self._decoder_prefix() if encoder_decoder else None,
             stop_ids=self.stop_ids,
             training=self._training,

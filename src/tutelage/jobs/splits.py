@@ -38,10 +38,6 @@ class Splits:
             raise InputError(f"{name} needs validation rows, and none are held out of under 100. Give eval_data.")
         return cls(train, None, train)
 
-    def has_reasoning(self) -> bool:
-        turns = (turn for chat in self.train.conversations() for turn in chat.messages if turn["role"] == "assistant")
-        return any(turn.get("reasoning_content") or turn["content"].lstrip().startswith("<think>") for turn in turns)
-
     def identity(self) -> dict[str, str | None]:
         given = None if self.valid is None or self.held_out else self.valid.fingerprint()
         return {"data": self.whole.fingerprint(), "validation data": given}

@@ -82,11 +82,13 @@ def reusing_memory(device: torch.device) -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
-    trim_threshold, mmap_threshold = -1, -3
-    libc.mallopt(mmap_threshold, 32 << 20)  # the largest value that glibc takes
+    trim_threshold, mmap_threshold, most_mmaps = -1, -3, -4
+    libc.mallopt(most_mmaps, 0)
     libc.mallopt(trim_threshold, 2**31 - 1)
     try:
         yield
     finally:
-        libc.mallopt(trim_threshold, 64 << 20)  # where glibc's own tuning ends up
+        libc.mallopt(most_mmaps, 65536)
+        libc.mallopt(mmap_threshold, 32 << 20)  # these two are where glibc's own tuning ends up
+        libc.mallopt(trim_threshold, 64 << 20)
         libc.malloc_trim(0)

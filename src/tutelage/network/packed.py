@@ -18,6 +18,7 @@ from tutelage.network.forest import Branch, Forest, Run
 from tutelage.network.head import Head
 from tutelage.network.parts import cut
 from tutelage.network.positions import Positions
+from tutelage.network.rotary import swap_rotary
 
 PREFILL_TOKENS = {"cpu": 2048, "cuda": 16384, "mps": 4096}
 
@@ -25,8 +26,9 @@ PREFILL_TOKENS = {"cpu": 2048, "cuda": 16384, "mps": 4096}
 class PackedNetwork(Network):
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         super().__init__(model, dtype)
-        for module in model.modules():  # T5's stacks have their own copies of the configuration
-            if hasattr(module, "config"):
+        for module in model.modules():
+            swap_rotary(module)
+            if hasattr(module, "config"):  # T5's stacks have their own copies of it
                 module.config._attn_implementation = IMPLEMENTATION
         self._head, self._positions = Head(model), Positions(model)
         layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tutelage.network.attention.interface import Scoring
-from tutelage.network.forest import Span
+from tutelage.network.forest import Ids, Span
 
 _CAUSAL_TILE, _OPEN_TILE = 96, 384
 # Weights over more keys than this are computed again in the backward pass, so memory stays linear in length.
@@ -24,7 +24,7 @@ class _Tile(NamedTuple):
 class TiledSpans:
     def __init__(self, spans: Sequence[Span], causal: bool) -> None:
         self.spans, self.causal = spans, causal
-        self.keys = [torch.from_numpy(span.keys) for span in spans]
+        self.keys = [_index(span.keys) for span in spans]
         self._longest = max(len(span.keys) for span in spans)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
@@ -40,6 +40,15 @@ class TiledSpans:
             first, last = start + shift, stop + shift
             keys = slice(max(0, first - window + 1) if window else 0, last) if self.causal else slice(0, len(span.keys))
             yield _Tile(slice(start, stop), slice(first, last), keys)
+
+
+def _index(keys: Ids) -> Tensor | slice:
+    """A span without ancestors sees one stretch of the run, which needs no copy."""
+    return slice(keys[0], keys[-1] + 1) if keys[-1] - keys[0] + 1 == len(keys) else torch.from_numpy(keys)
+
+
+def _taken(states: Tensor, index: Tensor | slice) -> Tensor:
+    return states[:, index] if isinstance(index, slice) else states.index_select(1, index)
 
 
 @cache
@@ -97,7 +106,7 @@ class _TiledAttention(torch.autograd.Function):
         key, value = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
         kept = []
         for span, index in zip(layout.spans, layout.keys, strict=True):
-            keys, values = key.index_select(1, index), value.index_select(1, index)
+            keys, values = _taken(key, index), _taken(value, index)
             for tile in layout.tiles(span, scoring.window):
                 weights, _ = _weights(query[:, tile.queries], keys[:, tile.keys], bias, tile, layout.causal, scoring)
                 target = by_group[:, tile.queries]
@@ -119,8 +128,8 @@ class _TiledAttention(torch.autograd.Function):
         d_bias = torch.zeros_like(bias) if ctx.needs_input_grad[3] else None
         grad, unused = _stacked(grad, groups), grad.new_empty(())
         for span, index in zip(layout.spans, layout.keys, strict=True):
-            keys, values = key.index_select(1, index), value.index_select(1, index)
-            d_keys, d_values = torch.zeros(keys.shape), torch.zeros(values.shape)
+            keys, values = _taken(key, index), _taken(value, index)
+            d_keys, d_values = _taken(d_key, index), _taken(d_value, index)
             for tile in layout.tiles(span, scoring.window):
                 queries, seen, d_output = (
                     query[:, tile.queries],
@@ -140,6 +149,7 @@ class _TiledAttention(torch.autograd.Function):
                 d_queries = torch.baddbmm(unused, d_scores, seen, beta=0, alpha=scoring.scale)
                 by_group[:, tile.queries] = d_queries.view(queries.shape)
                 d_keys[:, tile.keys].add_(torch.bmm(d_scores.mT, queries.flatten(1, 2)), alpha=scoring.scale)
-            d_key.index_add_(1, index, d_keys)
-            d_value.index_add_(1, index, d_values)
+            if not isinstance(index, slice):
+                d_key.index_copy_(1, index, d_keys)
+                d_value.index_copy_(1, index, d_values)
         return d_query, d_key.transpose(0, 1), d_value.transpose(0, 1), d_bias, None, None, None

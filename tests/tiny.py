@@ -15,7 +15,7 @@ from tutelage.network.forest import Branch
 VOCABULARY, POSITIONS = 260, 160
 _LLAMA = dict(  # noqa: C408
     hidden_size=32,
-    intermediate_size=48,
+    intermediate_size=64,
     num_hidden_layers=2,
     num_attention_heads=4,
     num_key_value_heads=2,
@@ -35,7 +35,7 @@ PACKED = {
     "gemma2": _WINDOWED | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0, "query_pre_attn_scalar": 4},
     "gemma3_text": _WINDOWED,
     "mixtral": _LLAMA | {"num_local_experts": 4},
-    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4, "feed_forward_proj": "gated-gelu"},
+    "t5": {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4, "feed_forward_proj": "gated-gelu"},
     "bart": _BART | {"d_model": 32, "max_position_embeddings": POSITIONS, "forced_eos_token_id": None},
 }
 PLAIN = {

@@ -20,7 +20,7 @@ def assert_same_weights(first, second, tolerance=0):
     torch.testing.assert_close(saved_weights(first), saved_weights(second), rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("name", ["llama", "t5"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "t5"])  # an untied head, a tied one, an encoder
 def test_the_loss_curve_is_that_of_transformers_own_loss_under_adamw(tiny, name):
     rows = colour_rows(12)
     tuned = tiny(name).finetune(rows, "sft", "full_param", batch_size=4, epochs=2, lr=2e-3, shuffle=False, **CONSTANT)
@@ -31,7 +31,7 @@ def test_the_loss_curve_is_that_of_transformers_own_loss_under_adamw(tiny, name)
         batch = rows[step % 3 * 4 :][:4]
         prompts = [tokenizer.encode(row["prompt"]) for row in batch]
         answers = [[*tokenizer.encode(row["response"], add_special_tokens=False), 1] for row in batch]
-        if name == "llama":
+        if name != "t5":
             prompts, answers = zip(
                 *[(p + a, [-100] * len(p) + a) for p, a in zip(prompts, answers, strict=True)], strict=True
             )

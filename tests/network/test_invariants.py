@@ -6,7 +6,7 @@ import torch
 from tiny import ARCHITECTURES, PACKED, PLAIN, POSITIONS, branching_batch, config_of, model_of, reference_logprobs
 
 from tutelage.network import head
-from tutelage.network.attention import spans, tiled
+from tutelage.network.attention import spans
 from tutelage.network.forest import Branch
 from tutelage.network.layers import RmsNorm
 from tutelage.network.packed import PackedNetwork
@@ -47,7 +47,6 @@ def test_the_padded_path_does_too(name):
 @pytest.mark.parametrize("name", PACKED)
 def test_saving_memory_changes_nothing(name, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 260 * 7)
-    monkeypatch.setattr(tiled, "KEPT_KEYS", 25)
     network = network_of(name)
     network.recompute_activations()
     assert_matches_transformers(name, network)

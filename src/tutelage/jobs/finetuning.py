@@ -94,7 +94,9 @@ class Finetuning:
         network = model.network = tuning.network
         self._check_space(sum(parameter.numel() for parameter in network.trainable().values()))
         stage = Sft(train, settings.batch_size, options.seed if options.shuffle else None, network.vocabulary_size)
+        tuning.set_dropout(True)
         memory = plan_memory(network, max(train.longest, valid.longest if valid else 0))
+        tuning.set_dropout(False)
         say(
             f"{counted(settings.steps, 'step')} of {counted(settings.batch_size, 'row')}, "
             f"{'lora' if options.lora else 'full_param'}, lr {settings.lr:g}, "

@@ -33,9 +33,10 @@ class Splits:
             return cls(train, own, train)
         if len(train) >= _FEWEST_ROWS:
             rest, valid = train.split(min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(train)), seed=options.seed)
-            return cls(rest, valid, train, held_out=True)
+            if len(valid) and len(rest):  # equal prompts stay together, and all may be equal
+                return cls(rest, valid, train, held_out=True)
         if name := next((name for name in ("eval_task", "eval_steps", "patience") if getattr(options, name)), None):
-            raise InputError(f"{name} needs validation rows, and none are held out of under 100. Give eval_data.")
+            raise InputError(f"{name} needs validation rows, and this data has too few to hold out. Give eval_data.")
         return cls(train, None, train)
 
     def identity(self) -> dict[str, str | None]:

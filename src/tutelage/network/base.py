@@ -35,6 +35,11 @@ class Network(ABC):
     def decodes_in_batches(self) -> bool:
         return True
 
+    @property
+    def attends_in_linear_memory(self) -> bool:
+        """Whether training keeps nothing for each pair of tokens."""
+        return False
+
     @abstractmethod
     def footprint(self, branches: Sequence[Branch]) -> int:
         """How many tokens a pass over `branches` computes."""

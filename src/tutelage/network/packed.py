@@ -14,7 +14,9 @@ from tutelage.network.attention.cache import Cache
 from tutelage.network.attention.interface import IMPLEMENTATION, Layout
 from tutelage.network.attention.spans import SpanLayout
 from tutelage.network.base import Chooser, Network
+from tutelage.network.families import is_t5
 from tutelage.network.forest import Branch, Forest, Run
+from tutelage.network.gated import swap_gating
 from tutelage.network.head import Head
 from tutelage.network.parts import cut
 from tutelage.network.positions import Positions
@@ -28,11 +30,20 @@ class PackedNetwork(Network):
         super().__init__(model, dtype)
         for module in model.modules():
             swap_rotary(module)
+            if self.device.type == "cpu":
+                swap_gating(module)
             if hasattr(module, "config"):  # T5's stacks have their own copies of it
                 module.config._attn_implementation = IMPLEMENTATION
         self._head, self._positions = Head(model), Positions(model)
         layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         self._last_mlp = getattr(layers[-1], "mlp", None) if layers else None
+
+    @property
+    def attends_in_linear_memory(self) -> bool:
+        config = self.model.config.get_text_config()
+        if self.device.type == "cpu":
+            return not self.model.training  # dropout takes the padded kernel
+        return self.device.type == "cuda" and not is_t5(config) and not getattr(config, "attn_logit_softcapping", None)
 
     def footprint(self, branches: Sequence[Branch]) -> int:
         return len(Forest(branches))

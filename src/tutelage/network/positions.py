@@ -31,11 +31,11 @@ def _without_bias(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return args, kwargs | {"position_bias": False}
 
 
-def _deferred_bias(compute: Callable[..., Tensor], *_: Any, **__: Any) -> Callable[[int, int, int], Tensor]:
-    """In place of the bias, a function for the part that attention needs, computed once for all layers."""
+def _deferred_bias(compute: Callable[..., Tensor], *_: Any, **__: Any) -> Callable[[int], Tensor]:
+    """In place of a bias for every pair of tokens, a function for the bias by distance, which all layers share."""
 
     @cache
-    def bias(first: int, queries: int, keys: int) -> Tensor:
-        return compute(queries, keys, past_seen_tokens=first)[0].contiguous()
+    def bias(reach: int) -> Tensor:
+        return compute(1, 2 * reach + 1, past_seen_tokens=reach)[0, :, 0].flip(1).contiguous()
 
     return bias

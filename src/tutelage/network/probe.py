@@ -17,8 +17,8 @@ from tutelage.network.plain import PlainNetwork, rope_depends_on_length
 _VOCABULARY, _WINDOW, _MOST_PARAMETERS, _TOLERANCE = 48, 4, 30_000_000, 1e-3
 _SIZES = {
     **dict.fromkeys(["hidden_size", "d_model", "n_embd", "word_embed_proj_dim"], 64),
-    **dict.fromkeys(["intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"], 48),
-    **dict.fromkeys(["d_ff", "n_inner", "ffn_dim", "encoder_ffn_dim", "decoder_ffn_dim"], 48),
+    **dict.fromkeys(["intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"], 96),
+    **dict.fromkeys(["d_ff", "n_inner", "ffn_dim", "encoder_ffn_dim", "decoder_ffn_dim"], 96),
     **dict.fromkeys(["num_attention_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads"], 4),
     **dict.fromkeys(["head_dim", "d_kv"], 16),
     **dict.fromkeys(["sliding_window", "window_size", "attention_chunk_size"], _WINDOW),

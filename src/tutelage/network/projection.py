@@ -1,10 +1,14 @@
 """A linear layer that multiplies in the network's arithmetic, with its low-rank update in the same step."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+# A cheap function, and tensors that are kept anyway, which give a layer's input again so that it need not be kept.
+Remake = tuple[Callable[..., Tensor], tuple[Tensor, ...]]
 
 
 class LowRank(nn.Module):
@@ -28,12 +32,13 @@ class Projection(nn.Module):
         self.out_features, self.in_features = self.weight.shape[:: -1 if self.transposed else 1]
         self.dtype = dtype
         self.low_rank: LowRank | None = None
+        self.adds_gradient_at_once = False  # where autograd would wait for the weight's other uses
         self._rounded: Tensor | None = None
 
     def forget_derived_weights(self) -> None:
         self._rounded = None
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, remake: Remake | None = None) -> Tensor:
         weight = self.weight.t() if self.transposed else self.weight
         if weight.dtype != self.dtype and self._rounded is None:
             self._rounded = weight.detach().to(self.dtype)
@@ -41,12 +46,12 @@ class Projection(nn.Module):
         rows = inputs.reshape(-1, self.in_features).to(self.dtype)
         update = self.low_rank
         if update is None or (update.training and update.dropout):
-            outputs = _Product.apply(rows, weight, rounded, self.bias, None, None, 0.0)
+            outputs = _Product.apply(rows, weight, rounded, self.bias, None, None, self, remake)
             if update is not None:
                 narrow = functional.linear(functional.dropout(rows, update.dropout), update.down)
                 outputs = outputs + functional.linear(narrow * update.scale, update.up)
         else:
-            outputs = _Product.apply(rows, weight, rounded, self.bias, update.down, update.up, update.scale)
+            outputs = _Product.apply(rows, weight, rounded, self.bias, update.down, update.up, self, remake)
         return outputs.view(*inputs.shape[:-1], self.out_features)
 
 
@@ -62,29 +67,43 @@ class _Product(torch.autograd.Function):
         bias: Tensor | None,
         down: Tensor | None,
         up: Tensor | None,
-        scale: float,
+        layer: Projection,
+        remake: Remake | None,
     ) -> Tensor:
         outputs = functional.linear(rows, rounded, None if bias is None else bias.to(rows.dtype))
-        narrow = None
+        narrow, scale = None, layer.low_rank.scale if layer.low_rank else 0.0
         if down is not None and up is not None:
             down, up = down.to(rows.dtype), up.to(rows.dtype)
             narrow = torch.mm(rows, down.t())
             outputs.addmm_(narrow, up.t(), alpha=scale)
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] or down is not None else None, rounded, down, up, narrow)
-        ctx.scale = scale
+        ctx.remake, kept = remake or (Tensor.detach, (rows,))
+        ctx.save_for_backward(rounded, down, up, narrow, *(kept if ctx.needs_input_grad[1] or down is not None else ()))
+        ctx.scale, ctx.layer = scale, layer
         return outputs
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, rounded, down, up, narrow = ctx.saved_tensors
+        rounded, down, up, narrow, *kept = ctx.saved_tensors
+        rows: Any = ctx.remake(*kept) if kept else None
         wants_rows, wants_weight, _, wants_bias = ctx.needs_input_grad[:4]
         d_rows = torch.mm(grad, rounded) if wants_rows else None
         d_weight = d_down = d_up = None
-        if wants_weight:  # in the weight's own memory order, which spares the optimizer a transposing copy
+        if wants_weight and ctx.layer.adds_gradient_at_once:
+            _add_product_to_gradient(ctx.layer.weight, grad.t(), rows)
+        elif wants_weight:  # in the weight's own memory order, which spares the optimizer a transposing copy
             d_weight = torch.mm(grad.t(), rows) if rounded.is_contiguous() else torch.mm(rows.t(), grad).t()
         if down is not None:
             d_narrow = torch.mm(grad, up).mul_(ctx.scale)
-            d_down, d_up = torch.mm(d_narrow.t(), rows), torch.mm(narrow.t(), grad).mul_(ctx.scale).t()
+            d_down, d_up = torch.mm(rows.t(), d_narrow).t(), torch.mm(grad.t(), narrow).mul_(ctx.scale)
             if d_rows is not None:
                 d_rows.addmm_(d_narrow, down)
-        return d_rows, d_weight, None, grad.sum(0) if wants_bias else None, d_down, d_up, None
+        return d_rows, d_weight, None, grad.sum(0) if wants_bias else None, d_down, d_up, None, None
+
+
+def _add_product_to_gradient(weight: Tensor, left: Tensor, right: Tensor) -> None:
+    if weight.grad is None:
+        weight.grad = torch.mm(left, right).to(weight.dtype)
+    elif left.dtype == weight.dtype:
+        weight.grad.addmm_(left, right)
+    else:
+        weight.grad += torch.mm(left, right)

@@ -32,7 +32,13 @@ class FullTuning:
     def __init__(self, loader: Loader, vocabulary_size: int, options: FinetuneOptions) -> None:
         self._loader, self._dropout = loader, options.dropout
         self.network, _ = loader.network(vocabulary_size, master_weights=True)
-        for module in self.network.model.modules():
+        model = self.network.model
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        if embedding.weight is head.weight and loader.device.type == "cpu":
+            # Autograd would hold three more copies of the table in each pass: a gradient from each use, and their sum.
+            embedding.sparse = True
+            head.adds_gradient_at_once = True
+        for module in model.modules():
             for name, value in vars(module).items():
                 if name == "p" if isinstance(module, nn.Dropout) else name.endswith("dropout") and _is_rate(value):
                     setattr(module, name, options.dropout)

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tutelage.network import hardware
-from tutelage.network.attention.tiled import KEPT_KEYS
 from tutelage.network.base import Network
 from tutelage.network.forest import Branch
 from tutelage.network.head import CHUNK_LOGITS
@@ -16,7 +15,7 @@ from tutelage.network.parts import cut
 from tutelage.training.stage import Unit
 
 _USABLE = 0.8  # the rest covers fragmentation and a layer's temporaries
-_CPU_BYTES, _CPU_TOKENS = 1 << 30, (512, 2048)  # a CPU gains nothing from larger passes
+_CPU_BYTES, _CPU_TOKENS = 420 << 20, (448, 2048)  # a CPU gains nothing from larger passes
 _TRIAL_LENGTHS = (4, 12)
 
 
@@ -46,8 +45,9 @@ def plan_memory(network: Network, longest_unit: int) -> MemoryPlan:
 
     config = network.model.config.get_text_config()
     layers = getattr(config, "num_hidden_layers", 1)
-    kept_weights = layers * getattr(config, "num_attention_heads", 0) * min(longest_unit, KEPT_KEYS)
-    per_token = _saved_bytes_per_token(network) + kept_weights * network.dtype.itemsize // 2
+    per_token = _saved_bytes_per_token(network)
+    if not network.attends_in_linear_memory:
+        per_token += 8 * layers * getattr(config, "num_attention_heads", 0) * longest_unit
     recompute = longest_unit * per_token > room
     if recompute:
         network.recompute_activations()

@@ -60,7 +60,7 @@ class Cache:
             first = max(0, self._width - scoring.window) if scoring.window else 0
         keys, values = (store[layer][:, :, first : self._width] for store in (self._keys, self._values))
         visible = torch.arange(first, self._width, device=query.device) >= self._starts[:, None, None, None]
-        bias = scoring.bias(self._width - 1, 1, self._width)[..., first:] if scoring.bias else None
+        bias = scoring.bias(self._width - 1)[:, None, self._width - 1 :].flip(2)[..., first:] if scoring.bias else None
         return attend(query[:, :, None].to(values.dtype), keys, values, visible, bias, scoring)[:, :, 0]
 
 

@@ -23,8 +23,8 @@ class Scoring:
     softcap: float | None = None
     window: int | None = None
     dropout: float = 0.0
-    # (first query's position, queries, keys) -> [heads, queries, keys]
-    bias: Callable[[int, int, int], Tensor] | None = None
+    # reach -> [heads, 2 * reach + 1], for each distance from key to query between -reach and reach
+    bias: Callable[[int], Tensor] | None = None
 
 
 class Layout(Protocol):

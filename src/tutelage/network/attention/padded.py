@@ -52,11 +52,9 @@ class PaddedSpans:
         ]
         slots = np.concatenate([rectangle.slots for rectangle in self._rectangles])
         self._unpad = torch.from_numpy(np.argsort(slots)[np.count_nonzero(slots < 0) :]).to(device)
-        self._longest = max(len(span.keys) for span in spans)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        bias = scoring.bias(0, self._longest, self._longest) if scoring.bias else None
-        outputs = [rectangle.attend(query, key, value, bias, scoring) for rectangle in self._rectangles]
+        outputs = [rectangle.attend(query, key, value, scoring) for rectangle in self._rectangles]
         return torch.cat(outputs).index_select(0, self._unpad)
 
 
@@ -75,17 +73,17 @@ class _Rectangle:
         columns = np.arange(self.queries.shape[1])
         self.slots = np.concatenate([np.where(columns < len(span), span.start + columns, -1) for span in spans])
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, scoring: Scoring) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         def gathered(states: Tensor, index: Tensor) -> Tensor:
             return states.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
 
         columns = torch.arange(self.keys.shape[1], device=query.device)
+        distance = self.positions[:, None, :, None] - columns
         if self.causal:
-            distance = self.positions[:, None, :, None] - columns
             visible = (distance >= 0) & (distance < (scoring.window or len(columns)))
         else:
             visible = columns < self.lengths[:, None, None, None]
-        if bias is not None:
-            bias = bias[:, self.positions, : len(columns)].transpose(0, 1)
+        reach = len(columns)
+        bias = scoring.bias(reach)[:, distance[:, 0] + reach].transpose(0, 1) if scoring.bias else None
         query, key, value = gathered(query, self.queries), gathered(key, self.keys), gathered(value, self.keys)
         return attend(query, key, value, visible, bias, scoring).transpose(1, 2).flatten(0, 1)

@@ -1,0 +1,59 @@
+"""The main paths on small real models."""
+
+import re
+
+import pytest
+from tiny import answer_elsewhere, load_elsewhere, losses
+
+from tutelage import Data, InputError, Model
+from tutelage.demo import BASE_MODEL, run_demo
+
+T5 = "google/flan-t5-small"
+ROWS = [
+    {"prompt": "My parcel is late. Topic: ", "response": "late delivery"},
+    {"prompt": "I was charged twice. Topic: ", "response": "wrong bill"},
+]
+
+
+def test_the_demo_raises_the_score(capsys):
+    run_demo(training_rows=160, held_out_rows=12)
+    before, after = map(int, re.findall(r"(?:before|after) +(\d+)%", capsys.readouterr().out))
+    assert after >= before + 50
+
+
+@pytest.mark.parametrize(
+    ("name", "algo", "template"),
+    [
+        (BASE_MODEL, "lora", "auto"),
+        ("HuggingFaceTB/SmolLM2-135M", "lora", "chatml"),  # has the template's tokens, untrained
+        ("distilbert/distilgpt2", "full_param", "auto"),
+        (T5, "lora", "auto"),
+        (T5, "full_param", "auto"),  # its configuration calls the head tied, and it is not
+    ],
+)
+def test_a_tuned_model_stops_and_answers_alike_in_transformers(name, algo, template):
+    model = Model(name, template_type=template, precision="fp32")
+    tuned = model.finetune(ROWS, "sft", algo, max_steps=24, save_checkpoints=False)
+    elsewhere = load_elsewhere(tuned)
+    for row, (answer,) in zip(ROWS, tuned.generate([row["prompt"] for row in ROWS], max_tokens=12), strict=True):
+        assert (answer.text, answer.finish_reason) == (row["response"], "stop")
+        assert answer_elsewhere(*elsewhere, row["prompt"], 12)[0] == answer.token_ids
+
+
+def test_answers_that_t5_cannot_spell_are_refused():
+    with pytest.raises(InputError, match=r"row 1: .*cannot write.*braces"):
+        Model(T5).finetune([{"prompt": f"Order {number}", "response": f'{{"order": {number}}}'} for number in range(4)])
+
+
+def test_a_stray_unknown_character_is_counted(capsys):
+    Model(T5).finetune([*ROWS, {"prompt": "Snow?", "response": "yes ☃"}], max_steps=1, save_checkpoints=False)
+    assert "1 token of the training answers will be learnt as <unk>" in capsys.readouterr().err
+
+
+def test_the_first_loss_on_dialogsum_is_trls(test_data):
+    """2.06365 is what TRL 1.21 logs for these rows in fp32."""
+    prompt = "Summarize the following conversation.\n\n{dialogue}\n\nSummary: "
+    talks = Data(test_data / "dialogsum" / "train.jsonl", prompt=prompt, response="summary")
+    short = talks[:20].transform(lambda row: row if len(row["dialogue"]) < 1300 else None)[:8]
+    tuned = Model(BASE_MODEL, precision="fp32").finetune(short, max_steps=1, save_checkpoints=False)
+    assert losses(tuned) == pytest.approx([2.06365], abs=2e-5)

@@ -46,8 +46,11 @@ def test_answers_that_t5_cannot_spell_are_refused():
 
 
 def test_a_stray_unknown_character_is_counted(capsys):
-    Model(T5).finetune([*ROWS, {"prompt": "Snow?", "response": "yes ☃"}], max_steps=1, save_checkpoints=False)
-    assert "1 token of the training answers will be learnt as <unk>" in capsys.readouterr().err
+    Model(T5).finetune([*ROWS, {"prompt": "{Snow}?", "response": "yes\n☃"}], max_steps=1, save_checkpoints=False)
+    notices = capsys.readouterr().err
+    assert "1 token of the training answers will be learnt as <unk>" in notices
+    assert "In 1 training prompt, the model reads" in notices
+    assert "In 1 training answer, line breaks become spaces" in notices
 
 
 def test_the_first_loss_on_dialogsum_is_trls(test_data):

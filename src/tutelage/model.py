@@ -2,6 +2,7 @@
 
 import gc
 import os
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -58,6 +59,7 @@ class Model:
 
         from tutelage.jobs.finetuning import Finetuning
 
+        self.unload()  # training loads its own copy
         folder: Path = Finetuning(self.model_name, self._open(training=True), splits, options, extending).result()
         gc.collect()  # a network's modules refer to each other, and hold its weights until collected
         kept = self._options.model_dump(include={"num_gpus", "precision", "device", "trust_remote_code"})
@@ -98,4 +100,5 @@ class Model:
     def _open(self, *, training: bool) -> "OpenModel":
         from tutelage.jobs.open_model import OpenModel
 
-        return OpenModel(self._files, self._options, training=training)
+        # A fresh copy has nothing cached, as the folder may have been replaced since.
+        return OpenModel(replace(self._files), self._options, training=training)

@@ -104,12 +104,12 @@ SAMPLED = [
 
 
 @pytest.mark.parametrize("name", ["sampled.jsonl", "sampled.csv"])
-def test_distillation_spreads_whole_answers(name, caplog):
+def test_distillation_spreads_whole_answers(name, capsys):
     write_rows(SAMPLED, name)
     data = Data(name, response="answer").with_fields(response="predict")
     assert answers(data) == answers(Data(name, response="{predict}")) == ["1", "3", "[4]"]
     assert (data.left_out, data[0]["finish_reason"]) == ({"cut_off": 1, "failed": 2}, "stop")
-    assert "left out 3 of 6 answers" in caplog.text
+    assert "left out 3 of 6 answers" in capsys.readouterr().err
 
 
 def test_distillation_replaces_the_answer_of_a_chat():

@@ -222,3 +222,41 @@ def test_without_checkpoints_only_the_model_is_left(tiny):
     manifest = json.loads(Path(tuned.model_path, "tutelage.json").read_text())
     assert (manifest["format_version"], manifest["step"]) == (1, 2)
     assert {"step", "loss", "lr", "tokens_per_second"} <= tuned.history[0].keys()
+
+
+def test_an_old_handle_sees_that_its_folder_was_replaced(tiny):
+    handle = tiny().finetune(colour_rows(), "sft", "full_param", "base", max_steps=1)
+    first = handle.finetune(colour_rows(), "sft", "full_param", max_steps=1)
+    tiny().finetune(colour_rows(), "sft", "full_param", "base", max_steps=2, forced_rewrite=True)
+    assert losses(handle.finetune(colour_rows(), "sft", "full_param", max_steps=1)) != losses(first)
+
+
+def test_an_adapter_in_another_folder_protects_its_base(tiny):
+    base = tiny().finetune(colour_rows(), "sft", "full_param", "base", max_steps=1)
+    base.finetune(colour_rows(), max_steps=1, output_dir="elsewhere")
+    with pytest.raises(InputError, match="is built on it"):
+        tiny().finetune(colour_rows(), "sft", "full_param", "base", max_steps=2, forced_rewrite=True)
+
+
+def test_no_adapter_rests_on_a_checkpoint_that_will_be_pruned(tiny):
+    with pytest.raises(ZeroDivisionError):
+        tiny().finetune(colour_rows(), "sft", "full_param", "half", save_steps=1, callbacks=[lambda _: 1 / 0])
+    with pytest.raises(InputError, match="Finish that run"):
+        Model("half@1").finetune(colour_rows())
+
+
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
+    for file in save_model("gemma2", tmp_path / "bare").glob("tokenizer*"):
+        file.unlink()
+    with pytest.raises(InputError, match="has no tokenizer"):
+        Model("bare").generate("a")
+
+
+def test_a_file_named_like_a_split_does_not_hide_the_others(capsys):
+    for name in ("billing", "staff_training"):
+        Data(colour_rows()).save(f"talks/{name}.jsonl")
+    with pytest.raises(InputError, match=r"staff_training\.jsonl is named like a training split.*billing"):
+        Data("talks")
+    Data(colour_rows()).save("talks/test.jsonl")
+    assert len(Data("talks")) == 24
+    assert "not read: billing.jsonl" in capsys.readouterr().err

@@ -24,6 +24,15 @@ def test_a_batch_answers_as_transformers_does_one_prompt_at_a_time(tiny, name):
         assert answer.token_ids == tokens[1 if network.config.is_encoder_decoder else len(prompt) :].tolist()
 
 
+def test_rows_that_end_at_different_times_keep_their_own_answers(tiny):
+    model, prompts = (
+        tiny("gpt2"),
+        [letter * length for letter, length in zip("abcdefg", (159, 150, 156, 140, 158, 150, 145), strict=True)],
+    )
+    options = {"temperature": 1.0, "seed": 0}
+    assert model.generate(prompts, **options) == [model.generate(prompt, **options)[0] for prompt in prompts]
+
+
 def test_a_seeded_sample_does_not_depend_on_its_neighbours_and_equal_prompts_differ(tiny):
     model, options = tiny(), {"temperature": 1.0, "max_tokens": 8, "n": 2}
     together = model.generate(PROMPTS, seed=1, **options)
@@ -128,3 +137,30 @@ def test_weights_load_at_first_use_and_stay_until_unload(tiny, monkeypatch):
         step()
         counts.append(len(loads))
     assert counts == [0, 1, 1, 1, 2]
+
+
+def test_on_the_padded_path_a_short_prompt_does_not_push_a_long_one_past_the_positions(tiny):
+    model, prompts = tiny("gpt_neo"), ["a" * 140, "b"]
+    assert model.generate(prompts, max_tokens=50) == [model.generate(prompt, max_tokens=50)[0] for prompt in prompts]
+
+
+def test_a_chat_is_never_misread(tiny):
+    question = {"role": "user", "content": "abc"}
+    assert tiny().generate(question, max_tokens=2) == tiny().generate(["abc"], max_tokens=2)
+    with pytest.raises(InputError, match="ends with the assistant's turn"):
+        tiny().generate([[question, {"role": "assistant", "content": "It"}]])
+    with pytest.raises(InputError, match="never reads"):
+        tiny(template_kwargs={"enable_thinkin": True}).generate("a")
+
+
+def test_a_model_that_has_learnt_reasoning_and_tool_calls_by_heart_scores_full_marks(tiny):
+    call = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
+    turns = {"?": {"content": "<think>\nhm\n</think>\n\n4"}, "!": {"content": "", "tool_calls": [call]}}
+    rows = [
+        {"messages": [{"role": "user", "content": prompt}, {"role": "assistant", **turn}]}
+        for prompt, turn in turns.items()
+    ]
+    tuned = tiny().finetune(rows, "sft", "full_param", max_steps=150, lr=1e-2)
+    report = tuned.benchmark("exact_match", rows)
+    assert report.metrics["accuracy"] == 1
+    assert (report.rows[0]["predict"], report.rows[0]["predict_reasoning"]) == ("4", "hm")

@@ -6,10 +6,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny import ARCHITECTURES, answer_elsewhere, colour_rows, load_elsewhere, losses, model_of, saved_weights
+from tiny import (
+    ARCHITECTURES,
+    answer_elsewhere,
+    byte_tokenizer,
+    colour_rows,
+    load_elsewhere,
+    losses,
+    model_of,
+    save_model,
+    saved_weights,
+)
 
-from tutelage import InputError, Model
+from tutelage import InputError, Model, RunError
 from tutelage.jobs import finetuning
+from tutelage.stages.sft import Sft
 from tutelage.training import memory
 
 ALGOS = ["lora", "full_param"]
@@ -121,8 +132,6 @@ def test_a_base_model_learns_to_stop_at_a_templates_new_end_token(tiny, name, al
 
 
 def test_the_end_token_is_learnt_when_it_is_also_the_pad_token(tiny_folder, tmp_path):
-    from tiny import byte_tokenizer
-
     model_of("llama", pad_token_id=1).save_pretrained(tmp_path / "same")
     tokenizer = byte_tokenizer()
     tokenizer.pad_token = tokenizer.eos_token
@@ -218,18 +227,39 @@ def test_long_rows_are_cut_or_left_out_with_a_count(tiny, capsys):
 def test_short_of_memory_activations_are_recomputed_with_the_same_result(
     tiny_folder, tmp_path, algo, monkeypatch, capsys
 ):
-    from tiny import save_model
-
-    from tutelage import RunError
-
     model = Model(save_model("llama", tmp_path / "deep", num_hidden_layers=12), template_type="plain", precision="fp32")
     rows = [{"prompt": f"{row}" + "ab" * 60, "response": "red"} for row in range(3)]
     roomy = model.finetune(rows, "sft", algo, "roomy", max_steps=2)
     monkeypatch.setitem(memory.CHUNK_LOGITS, "cpu", 260)
-    monkeypatch.setattr("tutelage.network.hardware.free_memory", lambda _: 5_500_000)
+    monkeypatch.setattr("tutelage.network.hardware.free_memory", lambda _: 3_100_000)
     tight = model.finetune(rows, "sft", algo, "tight", max_steps=2)
     assert "recomputing activations" in capsys.readouterr().err
     assert losses(tight) == pytest.approx(losses(roomy), abs=1e-5)
-    monkeypatch.setattr("tutelage.network.hardware.free_memory", lambda _: 1_500_000)
+    monkeypatch.setattr("tutelage.network.hardware.free_memory", lambda _: 1_000_000)
     with pytest.raises(RunError, match="needs about"):
         model.finetune(rows, "sft", algo, "impossible", max_steps=2)
+
+
+def test_a_device_that_runs_out_of_memory_tries_smaller_parts_with_the_same_result(tiny, monkeypatch):
+    roomy = tiny().finetune(colour_rows(), "sft", "lora", "roomy", max_steps=2)
+    sums, most_units = Sft.sums, 2
+
+    def limited(stage, network, units):
+        total = sums(stage, network, units)
+        if len(units) > most_units:
+            total["nll"].backward()
+            raise torch.OutOfMemoryError
+        return total
+
+    monkeypatch.setattr(Sft, "sums", limited)
+    assert_same_weights(tiny().finetune(colour_rows(), "sft", "lora", "tight", max_steps=2), roomy, 1e-5)
+    most_units = 0
+    with pytest.raises(RunError, match="ran out of memory on an example"):
+        tiny().finetune(colour_rows(), "sft", "lora", "impossible", max_steps=2)
+
+
+def test_a_run_that_ran_out_of_patience_can_be_extended(tiny):
+    options = {"lr": 1e-2, "eval_data": [{"prompt": "a", "response": "#%@"}], "eval_steps": 2, "patience": 1}
+    stopped = tiny().finetune(colour_rows(), "sft", "full_param", max_steps=30, **options)
+    longer = tiny().finetune(colour_rows(), "sft", "full_param", max_steps=40, resume_from=stopped, **options)
+    assert len(stopped.history) < min(30, len(longer.history))

@@ -91,7 +91,7 @@ def test_cached_decoding_has_the_trainers_log_probabilities_as_rows_leave(name, 
     prompts = [
         Branch(branch.tokens[:100] if branch.source is None else np.array([0]), branch.source)
         for branch in branching_batch(network.model.config.is_encoder_decoder)
-    ][: None if network.decodes_in_batches else 1]
+    ][: None if network.widest_batch else 1]
     lengths = [40, 3, 1, 12, 40, 7, 36][: len(prompts)]
     running, written = list(range(len(prompts))), [[] for _ in prompts]
 

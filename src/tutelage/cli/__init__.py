@@ -1,5 +1,6 @@
 """The `tutelage` command. Results go to standard output, and progress and errors to standard error."""
 
+import os
 import sys
 from collections.abc import Sequence
 
@@ -17,4 +18,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2 if isinstance(error, CycloptsError | InputError) else 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # the reader, such as `head`, has had enough; Python would flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0

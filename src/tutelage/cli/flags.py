@@ -18,7 +18,7 @@ _AS_JSON = {"lr_scheduler_kwargs", "template_kwargs", "tools"}
 _AS_TEXT = {"eval_data", "lora_targets", "model_path", "output_dir", "resume_from", "template_type"}
 _WITH_ESCAPES = {"prompt", "response", "chosen", "rejected", "system", "reasoning", "text"}
 _SHORT_NAMES = {"result_model_name": "--name", "result_data_name": "--name"}
-_NEWLINE = re.compile(r"\\\\n|\\n(?!(?:e|eq|eg|u|i|ot|otin|abla|ewline|mid|leq|geq)(?![a-zA-Z]))")
+_NEWLINE = re.compile(r"\\\\n|\\n(?!(?:e|eq|eg|u|i|ot|otin|abla|ewline|mid|leq|geq)(?![a-zA-Z).:]))")
 
 
 def unescaped(text: str) -> str:
@@ -69,7 +69,7 @@ def _flag(argument: Argument, description: str | None, heading: Group) -> Argume
         group=heading,
         negative=None if kind in (bool, bool | None) and default is not False else (),
         show_default=default not in (None, False),
-        allow_leading_hyphen=name in _WITH_ESCAPES,
+        allow_leading_hyphen=name in _WITH_ESCAPES or name == "stop",
     )
     return argument.replace(annotation=Annotated[kind, settings], default=default)
 

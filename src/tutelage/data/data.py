@@ -318,8 +318,8 @@ class Data:
 
     def _conversations(self, read: Callable[[Layout, Row], Example]) -> Iterator[Conversation]:
         for index, row, example in self._read(read):
-            where = self._table.where(index)
-            yield Conversation(example["messages"], example.get("tools"), example.get("reference"), row, where)
+            tools, reference, calls = map(example.get, ("tools", "reference", "tool_calls"))
+            yield Conversation(example["messages"], tools, reference, row, self._table.where(index), calls)
 
     def _with_table(self, table: Table) -> "Data":
         result = copy.copy(self)

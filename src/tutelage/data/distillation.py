@@ -1,6 +1,5 @@
 """A model's answers as training rows."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterator
 
@@ -8,6 +7,7 @@ from tutelage.data.layout import PREDICT, Layout
 from tutelage.data.tables import Row, Table, derive
 from tutelage.data.values import RowError, as_list, is_blank
 from tutelage.errors import InputError
+from tutelage.progress import say
 
 _FINISHED = (None, "", "stop", "tool_calls")
 
@@ -36,9 +36,7 @@ def spread_answers(table: Table, layout: Layout, name: str) -> tuple[Table, dict
     if not len(kept):
         raise InputError(f"{name}: no answer is whole ({counts}). Sample again, with a larger max_tokens.")
     if left_out:
-        logging.getLogger("tutelage").warning(
-            f"{name}: left out {left_out.total():,} of {left_out.total() + len(kept):,} answers ({counts})."
-        )
+        say(f"{name}: left out {left_out.total():,} of {left_out.total() + len(kept):,} answers ({counts}).")
     return kept, dict(left_out)
 
 

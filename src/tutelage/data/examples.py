@@ -9,7 +9,7 @@ import xxhash
 from tutelage.data.layout import PREDICT, Layout
 from tutelage.data.messages import TEXT_ONLY, Message, messages_in, read_messages, read_tools
 from tutelage.data.tables import Row
-from tutelage.data.values import RowError, as_list, as_text, as_truth, is_blank, to_canonical_json, to_json
+from tutelage.data.values import RowError, as_list, as_text, as_truth, is_blank, to_canonical_json
 
 Example = dict[str, Any]
 
@@ -23,6 +23,7 @@ class Conversation:
     reference: str | None  # the answer that was withheld from `messages`
     row: Row
     where: str
+    tool_calls: list[dict[str, Any]] | None = None  # those of the withheld answer
 
 
 def read_example(layout: Layout, row: Row) -> Example:
@@ -76,7 +77,7 @@ def read_for_training(layout: Layout, row: Row) -> Example:
 def read_prompt(layout: Layout, row: Row) -> Example:
     """The row without its final answer, which becomes `reference`."""
     example = read_example(layout, row)
-    messages, reference = example["messages"], None
+    messages, reference, calls = example["messages"], None, None
     if "chosen" in example:
         reference = example["chosen"][-1]["content"]
     elif "ranking" in example:
@@ -84,14 +85,14 @@ def read_prompt(layout: Layout, row: Row) -> Example:
     elif _ends_in_answer(messages):
         answer = messages.pop()
         if example.get("label", True):  # an answer marked as bad is nothing to grade against
-            calls = [call["function"] for call in answer.get("tool_calls", ())]
-            reference = answer["content"] or (to_json(calls) if calls else None)
+            reference, calls = answer["content"], answer.get("tool_calls")
     if not messages:
         raise RowError(f"there is an answer but no prompt. {_DROP_IT}")
     return {
         "messages": messages,
         "tools": example.get("tools"),
         "reference": None if is_blank(reference) else reference,
+        "tool_calls": calls,
     }
 
 

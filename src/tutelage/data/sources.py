@@ -13,6 +13,7 @@ from tutelage.data.folders import NO_SPLIT, SPLIT_NAMES, files_by_split, read_fi
 from tutelage.data.readers import READERS, read_file, read_memory
 from tutelage.data.tables import DatasetTable, Table
 from tutelage.errors import InputError, did_you_mean
+from tutelage.progress import say
 
 UNNAMED = "data"
 
@@ -94,8 +95,15 @@ def _at_path(path: Path) -> Source:
         return Source(str(path), {NO_SPLIT: partial(read_file, path, path.name)})
     folder = path.resolve()
     files = files_by_split(folder)
-    if len(files) > 1:
-        files.pop(NO_SPLIT, None)
+    if len(files) > 1 and (others := files.pop(NO_SPLIT, None)):
+        names = ", ".join(map(str, others[:5])) + ", ..." * (len(others) > 5)
+        if len(files) == 1:
+            ((split, members),) = files.items()
+            raise InputError(
+                f"In {path}, {members[0]} is named like a {split} split, and other files are not ({names}). "
+                "Rename it to read them all together, or name the one file to read."
+            )
+        say(f"{path} has splits, so these files, which are in none, are not read: {names}.")
     return Source(
         str(path),
         {split: partial(read_files, folder, members) for split, members in files.items()},

@@ -21,7 +21,7 @@ _CACHE_SHARE = 0.5
 class NativeEngine:
     def __init__(self, network: Network, has_ended: Callable[[list[int]], bool], batch_scale: float = 1) -> None:
         self._network, self._has_ended = network, has_ended
-        self._most_rows = max(1, int(_ROWS[network.device.type] * batch_scale)) if network.decodes_in_batches else 1
+        self._most_rows = max(1, int(_ROWS[network.device.type] * batch_scale))
 
     def generate(self, requests: Sequence[Request], options: GenerateOptions, progress: Progress) -> list[Completion]:
         """One completion for each request, in order, with its tokens but not yet its text."""
@@ -29,7 +29,13 @@ class NativeEngine:
         with hardware.reusing_memory(self._network.device):
             for batch in self._batches(requests):
                 rows = [(requests[index], completions[index]) for index in batch]
-                self._decode(rows, options, progress)
+                try:
+                    self._decode(rows, options, progress)
+                except torch.OutOfMemoryError:
+                    raise RunError(
+                        f"The {self._network.device} ran out of memory on a batch of {len(rows)}. Lower max_tokens, or "
+                        "use inference with a negative batch_size_multiplier_log2."
+                    ) from None
         return completions
 
     def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
@@ -42,6 +48,9 @@ class NativeEngine:
         while waiting:
             rows = int(np.clip(tokens // (lengths[waiting[0]] + most_new), 1, self._most_rows))
             rows = -(-len(waiting) // -(-len(waiting) // rows))  # so that no last batch is nearly empty
+            prompt = len(requests[waiting[0]].prompt.tokens)
+            too_wide = (prompt + requests[index].max_tokens > network.widest_batch for index in waiting[:rows])
+            rows = max(1, next((row for row, stop in enumerate(too_wide) if stop), rows))
             batch, waiting = waiting[:rows], waiting[rows:]
             yield sorted(batch, key=lambda index: network.packing_order(requests[index].prompt))
 
@@ -67,7 +76,14 @@ class NativeEngine:
                 elif len(completion.token_ids) < request.max_tokens:
                     going_on.append(row)
             progress.advance(len(running) - len(going_on))
+            going_on = _with_gaps_filled(going_on)
             running = [running[row] for row in going_on]
             return tokens, going_on
 
         self._network.decode([request.prompt for request, _ in rows], choose, max(row[0].max_tokens for row in rows))
+
+
+def _with_gaps_filled(rows: list[int]) -> list[int]:
+    """The last rows take the places of those that left, so that the others' caches stay where they are."""
+    staying, last = set(rows), reversed(rows)
+    return [place if place in staying else next(last) for place in range(len(rows))]

@@ -8,7 +8,7 @@ from tutelage.options import GenerateOptions
 
 def sample(logits: Tensor, uniform: Tensor, options: GenerateOptions) -> Tensor:
     """Each row brings its own random number in [0, 1), so its sample does not depend on its neighbours."""
-    logits = (logits - logits.amax(-1, keepdim=True)) / options.temperature
+    logits = (logits - logits.amax(-1, keepdim=True)) / max(options.temperature, 1e-20)
     ranked = None
     if options.top_k or options.top_p < 1:
         logits, ranked = logits.topk(min(options.top_k or logits.shape[-1], logits.shape[-1]))

@@ -17,7 +17,7 @@ from tutelage.options import BenchmarkOptions, FinetuneOptions
 from tutelage.progress import counted, say
 from tutelage.render import has_reasoning
 from tutelage.stages.sft import Sft, render_examples, update_of
-from tutelage.store.locate import ModelFiles
+from tutelage.store.locate import ModelFiles, is_in_unfinished_run
 from tutelage.store.manifest import differences, digest, write_manifest
 from tutelage.store.runs import Run, resumable_step
 from tutelage.tasks import get_task
@@ -42,6 +42,10 @@ class Finetuning:
             raise InputError(f"max_length={self._max_length} is beyond the model's {model.position_limit} positions.")
 
         model.renderer.match_thinking(any(has_reasoning(chat.messages) for chat in splits.train.conversations()))
+        if options.lora and is_in_unfinished_run(model.files.base.folder):
+            raise InputError(
+                f"{name} will move or go when its run ends, so no adapter can rest on it. Finish that run."
+            )
         identity = {**splits.identity(), **model.identity(), "options": options.identity()}
         if extending is not None:
             _check_extendable(extending, identity)
@@ -72,11 +76,14 @@ class Finetuning:
             if run.finished():
                 say(f"{run.result.name!r} is already trained on this data with these options.")
                 return run.result
+            if self._options.lora and self._model.files.base.manifest:
+                run.note_shelf()
             accelerators = [] if device.type == "cpu" else [device]
             with torch.random.fork_rng(accelerators, device_type=device.type), torch.enable_grad():
                 loop = self._prepare()
                 with hardware.reusing_memory(device):
-                    state = loop.run(run.begin(self._extending.folder if self._extending else None))
+                    earlier = self._extending.folder if self._extending else None
+                    state = loop.run(run.begin(earlier), resumable_step(earlier) if earlier else None)
             self._publish(state, loop.validation)
         return run.result
 

@@ -122,11 +122,13 @@ def generate(open_model: Callable[[], OpenModel], prompts: Any, options: Generat
 def _conversations(prompts: Any) -> Iterable[Conversation]:
     if isinstance(prompts, Data):
         raise InputError("generate takes prompts. For a Data, use inference.")
-    prompts = [prompts] if isinstance(prompts, str) or not isinstance(prompts, Iterable) else list(prompts)
+    prompts = [prompts] if isinstance(prompts, str | dict) or not isinstance(prompts, Iterable) else list(prompts)
     if prompts and all(isinstance(prompt, dict) for prompt in prompts):  # one chat
         prompts = [prompts]
     for number, prompt in enumerate(prompts, 1):
         if not isinstance(prompt, str | list):
             raise InputError(f"Prompt {number} is a {type(prompt).__name__}. Give a string or a list of messages.")
+        if isinstance(last := prompt[-1] if prompt else None, dict) and last.get("role") == "assistant":
+            raise InputError(f"Prompt {number} ends with the assistant's turn. To continue a text, use raw=True.")
     rows = [{"messages": [{"role": "user", "content": each}] if isinstance(each, str) else each} for each in prompts]
     return Data("prompts", data_content=rows).prompts() if rows else ()

@@ -57,13 +57,16 @@ def benchmark(open_model: Callable[[], OpenModel], task: Task, source: Any, opti
         raise InputError(f"The task {task.name!r} needs data with reference answers. Give a file or a Data.")
     data = as_data(source)
     data = _chosen_rows(data.with_fields(prompt=options.prompt) if options.prompt else data, options)
-    references = []
+    withheld = []
     for chat in data.prompts():
-        if chat.reference is None:
+        if chat.reference is None and not chat.tool_calls:
             raise InputError(f"{chat.where}: there is no reference answer to grade against. Name it with response=.")
-        references.append(chat.reference)
+        withheld.append((chat.reference or "", chat.tool_calls))
     model = open_model()
-    longest = len(model.renderer.tokenizer.tokenize(max(references, key=len), verbose=False))
+    references = [model.renderer.reference(*answer) for answer in withheld]
+    longest = len(
+        model.renderer.tokenizer.tokenize(max([*references, *(text for text, _ in withheld)], key=len), verbose=False)
+    )
     sampler = Sampler(model, options, cap=max(task.max_tokens, 2 * longest))
     rows = [_answered(chat, answers) for chat, answers in sampler.answers(data.prompts, len(data))]
     return make_report(task, rows, references, truncated=sampler.truncated)

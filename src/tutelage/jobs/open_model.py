@@ -3,6 +3,7 @@
 from functools import cached_property
 from typing import Any
 
+from tutelage.errors import InputError
 from tutelage.network.base import Network
 from tutelage.network.families import context_length, position_limit
 from tutelage.network.loading import Loader
@@ -36,7 +37,7 @@ class OpenModel:
             training=self._training,
             saved=self.files.manifest.get("template"),
         )
-        return Renderer(
+        renderer = Renderer(
             tokenizer,
             kind,
             template_kwargs=self.template_kwargs,
@@ -44,6 +45,10 @@ class OpenModel:
             stop_ids=self.stop_ids,
             training=self._training,
         )
+        for name in self.options.template_kwargs or ():
+            if not renderer.reads(name):
+                raise InputError(f"template_kwargs sets {name!r}, which the chat template never reads. Leave it out.")
+        return renderer
 
     @cached_property
     def network(self) -> Network:

@@ -26,8 +26,12 @@ class Splits:
         if not options.perform_eval:
             return cls(train, None, train)
         if options.eval_data is not None:
-            given = options.eval_data
-            valid = given if isinstance(given, Data) else as_data(given).with_fields(**data.fields)
+            valid = as_data(options.eval_data)
+            try:
+                valid = valid if isinstance(options.eval_data, Data) else valid.with_fields(**data.fields)
+            except InputError:
+                if valid.data_type != "sft":  # it may have the usual columns instead of the training data's
+                    raise
             return cls(train, valid.part("valid") or valid.part("test"), train)
         if own := data.part("valid"):
             return cls(train, own, train)

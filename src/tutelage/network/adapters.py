@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from tutelage.errors import InputError
 from tutelage.store.locate import ADAPTER_CONFIG, ModelFiles
@@ -31,7 +31,7 @@ def rows_key(table: str) -> str:
 
 
 def merge_adapter(model: Any, files: ModelFiles) -> tuple[Any, Adapter]:
-    """`model` must be fresh and in fp32: the update is added to its weights, and rounding would lose most of it."""
+    """Adds the update, computed in fp32, to the weights of a freshly loaded `model`."""
     from peft import PeftModel, load_peft_weights
     from peft.tuners.lora import LoraLayer
 
@@ -50,8 +50,20 @@ def merge_adapter(model: Any, files: ModelFiles) -> tuple[Any, Adapter]:
         token_ids = sorted({token for row in ids.values() for token in row} if isinstance(ids, dict) else ids)
         expected = {key for name in factors for key in factor_keys(name)}
         stored = load_peft_weights(files.location, "cpu", revision=files.revision)
-        plain = getattr(config, "init_lora_weights", None) in (True, False, "gaussian") and all(
-            key in expected or key.endswith("trainable_tokens_delta") for key in stored
+        if expected - stored.keys():
+            raise InputError(
+                f"{files.location} has no weights for {min(expected - stored.keys())}, so it was made for another "
+                f"class of model than {type(model).__name__}. Train it on that class."
+            )
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        if isinstance(embedding, LoraLayer) or isinstance(head, LoraLayer):
+            head = head.get_base_layer() if isinstance(head, LoraLayer) else head
+            head.weight = nn.Parameter(head.weight.detach().clone())  # an update to one is not to the other
+            model.config.tie_word_embeddings = False
+        plain = (
+            getattr(config, "init_lora_weights", None) in (True, False, "gaussian")
+            and not isinstance(model.get_output_embeddings(), LoraLayer)
+            and all(key in expected or key.endswith("trainable_tokens_delta") for key in stored)
         )
         return wrapped.merge_and_unload(), Adapter(factors, token_ids, plain)
 

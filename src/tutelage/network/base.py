@@ -1,5 +1,6 @@
 """What the packed and the plain network have in common."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -32,13 +33,14 @@ class Network(ABC):
         self._recomputing = False
 
     @property
-    def decodes_in_batches(self) -> bool:
-        return True
+    def widest_batch(self) -> float:
+        """The most tokens, in the longest prompt and the longest answer together, that rows can be decoded over."""
+        return math.inf
 
-    @property
-    def attends_in_linear_memory(self) -> bool:
-        """Whether training keeps nothing for each pair of tokens."""
-        return False
+    def extra_bytes_per_token(self, length: int) -> int:
+        """What training on sequences of `length` takes, beyond what a trial on a few tokens shows."""
+        config = self.model.config.get_text_config()
+        return 8 * getattr(config, "num_hidden_layers", 1) * getattr(config, "num_attention_heads", 0) * length
 
     @abstractmethod
     def footprint(self, branches: Sequence[Branch]) -> int:

@@ -40,8 +40,13 @@ class Loader:
             raise InputError("T5 models overflow in fp16. Set precision to auto, bf16 or fp32.")
 
     def tokenizer(self) -> Any:
+        holder = self._holding("tokenizer_config.json")
         with self._reading():
-            return AutoTokenizer.from_pretrained(**self._source(self._holding("tokenizer_config.json")))
+            tokenizer = AutoTokenizer.from_pretrained(**self._source(holder))
+        # Without its files, transformers makes up a tokenizer that has no words.
+        if (names := tokenizer.vocab_files_names.values()) and not any(map(holder.has, ["tokenizer.json", *names])):
+            raise InputError(f"{holder.location} has no tokenizer. Save the model's tokenizer into that folder.")
+        return tokenizer
 
     @cached_property
     def generation_config(self) -> Any:
@@ -70,8 +75,15 @@ class Loader:
 
     def network(self, vocabulary_size: int, *, master_weights: bool = False) -> tuple[Network, Adapter | None]:
         """The model with its adapter merged in, and that adapter. Frozen matrices are held in the arithmetic's type."""
-        in_fp32 = master_weights or self.files.is_adapter or self.dtype == torch.float32
-        hardware.check_fits(self.parameter_count * (4 if in_fp32 else 2), torch.device("cpu"), "Loading this model")
+        in_fp32 = (
+            master_weights or self.dtype == torch.float32 or (self.files.is_adapter and self.dtype == torch.float16)
+        )
+        stored = 4 if in_fp32 else (self.config.dtype or torch.float32).itemsize
+        for device, size in (
+            (torch.device("cpu"), stored),
+            (self.device, 4 if master_weights else self.dtype.itemsize),
+        ):
+            hardware.check_fits(self.parameter_count * size, device, "Loading this model")
         model = self.weights(self.files.base, torch.float32 if in_fp32 else "auto")
         _grow_vocabulary(model, vocabulary_size)
         adapter = None

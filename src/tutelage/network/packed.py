@@ -38,12 +38,13 @@ class PackedNetwork(Network):
         layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         self._last_mlp = getattr(layers[-1], "mlp", None) if layers else None
 
-    @property
-    def attends_in_linear_memory(self) -> bool:
+    def extra_bytes_per_token(self, length: int) -> int:
         config = self.model.config.get_text_config()
-        if self.device.type == "cpu":
-            return not self.model.training  # dropout takes the padded kernel
-        return self.device.type == "cuda" and not is_t5(config) and not getattr(config, "attn_logit_softcapping", None)
+        if self.device.type == "cpu" and not self.model.training:  # dropout takes the padded kernel
+            return 0
+        if self.device.type == "cuda" and not is_t5(config) and not getattr(config, "attn_logit_softcapping", None):
+            return config.num_hidden_layers * length * self.dtype.itemsize  # the fused kernel keeps only its mask
+        return super().extra_bytes_per_token(length)
 
     def footprint(self, branches: Sequence[Branch]) -> int:
         return len(Forest(branches))

@@ -21,10 +21,11 @@ def cut(
     preferred = min(preferred, limit)
     if total <= preferred or len(items) == 1:
         return [items]
-    count = min(len(items), -(-total // preferred))
-    ends = np.cumsum([footprint([item]) for item in items])
+    count = min(len(items), -(-total // max(1, preferred)))
+    sizes = np.array([footprint([item]) for item in items])
+    middles = sizes.cumsum() - sizes / 2
     for number in dict.fromkeys([count, 2]):
-        nearest = np.abs(ends[:-1, None] - ends[-1] * np.arange(1, number) / number).argmin(0) + 1
+        nearest = np.searchsorted(middles, sizes.sum() * np.arange(1, number) / number).clip(1, len(items) - 1)
         edges = [0, *np.unique(nearest), len(items)]
         parts = [items[edges[index] : edges[index + 1]] for index in range(len(edges) - 1)]
         if sum(map(footprint, parts)) <= total * _REPEATED_WORK:

@@ -1,5 +1,6 @@
 """The padded path through the model's own attention, for architectures that a forest would get wrong."""
 
+import math
 from collections.abc import Sequence
 from inspect import signature
 from typing import Any
@@ -12,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from tutelage.network.base import Chooser, Network
+from tutelage.network.families import position_limit
 from tutelage.network.forest import Branch, Ids
 
 
@@ -22,11 +24,17 @@ def rope_depends_on_length(config: Any) -> bool:
 
 class PlainNetwork(Network):
     @property
-    def decodes_in_batches(self) -> bool:
+    def widest_batch(self) -> float:
         # A decoder that cannot be told its positions, such as a recurrent one, would read the padding before a prompt.
         config = self.model.config
         can_pad = config.is_encoder_decoder or "position_ids" in signature(self.model.forward).parameters
-        return can_pad and not rope_depends_on_length(config)
+        if not can_pad or rope_depends_on_length(config):
+            return 0
+        return position_limit(config) or math.inf  # finished rows go on taking positions
+
+    def extra_bytes_per_token(self, length: int) -> int:
+        # What such a model does around its head is not known, so it computes every position's logits itself.
+        return super().extra_bytes_per_token(length) + 12 * self.vocabulary_size
 
     def footprint(self, branches: Sequence[Branch]) -> int:
         sources = [len(branch.source) for branch in branches if branch.source is not None]

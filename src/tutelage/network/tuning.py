@@ -34,6 +34,8 @@ class FullTuning:
         self.network, _ = loader.network(vocabulary_size, master_weights=True)
         model = self.network.model
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        if embedding.weight is not head.weight and not getattr(model.config, "scale_decoder_outputs", False):
+            model.config.tie_word_embeddings = False  # transformers calls every T5's head tied
         if embedding.weight is head.weight and loader.device.type == "cpu":
             # Autograd would hold three more copies of the table in each pass: a gradient from each use, and their sum.
             embedding.sparse = True

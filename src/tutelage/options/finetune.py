@@ -106,6 +106,8 @@ class FinetuneOptions(Options):
     def identity(self) -> dict[str, Any]:
         """Defaults are left out, so that an option added later does not make old runs strangers."""
         given = self.model_dump(mode="json", exclude=self.OUTSIDE_IDENTITY, exclude_defaults=True)
+        if given.get("optimizer") == "adamw":
+            del given["optimizer"]
         return given | {"algo": self.algo or "lora"}
 
     @model_validator(mode="after")

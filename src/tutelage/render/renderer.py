@@ -1,6 +1,8 @@
 """The one place where messages become tokens, and generated tokens become an answer."""
 
 import hashlib
+import json
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +13,7 @@ from tutelage.render.answers import AnswerFormat
 from tutelage.render.assembly import assignment, with_defaults, with_folding, with_usual_tokens
 from tutelage.render.codec import Codec
 from tutelage.render.kinds import BUILT_IN, CONTROL_TOKENS, packaged, template_source
-from tutelage.render.messages import Message, Tools, number_calls, prepared, protected
+from tutelage.render.messages import Message, Tools, number_calls, prepared, protected, reasoning_and_content
 from tutelage.render.template import ANSWER, FOLLOW_UP, QUESTION, REASONED, SYSTEM, TOOLS, Template, tool_chat
 from tutelage.render.truncation import SHORTEST_MESSAGE, Shortener, without_middle
 
@@ -64,15 +66,21 @@ class Renderer:
 
     def match_thinking(self, data_has_reasoning: bool) -> None:
         """Turn the template's thinking mode on or off to suit the training data, unless the user has chosen."""
-        if "enable_thinking" in self._source and "enable_thinking" not in self.template_kwargs:
+        if self.reads("enable_thinking") and "enable_thinking" not in self.template_kwargs:
             self.template_kwargs["enable_thinking"] = data_has_reasoning
             self._build()
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._source
+
+    def keeps_line_breaks(self) -> bool:
+        return "\n" in self._codec.decode(self._codec.encode("a\nb"))
 
     def identity(self) -> dict[str, Any]:
         return {
             "tokenizer": self._codec.fingerprint(),
             "template": hashlib.sha256(self._template.source.encode()).hexdigest(),
-            "template_kwargs": dict(self.template_kwargs),
+            "template_kwargs": json.loads(json.dumps(self.template_kwargs)),  # as it reads back from a manifest
             "end_id": self.end_id,
         }
 
@@ -174,6 +182,15 @@ class Renderer:
         elif prompt.moved_space:
             text = text.removeprefix(" ")
         return self._answers.parse(text, in_reasoning=prompt.in_reasoning)
+
+    def reference(self, content: str, tool_calls: Tools = None) -> str:
+        """What `answer` gives for a model that writes exactly this turn."""
+        turn = {"role": "assistant", "content": reasoning_and_content({"content": content})[1]}
+        if not tool_calls:
+            return turn["content"]
+        prompt = self.prompt([QUESTION])
+        (example,) = self.examples([QUESTION, {**turn, "tool_calls": tool_calls}], limit=sys.maxsize)
+        return self.answer(prompt, example.tokens[len(prompt.tokens) :])[0]
 
     def _build(self) -> None:
         codec, encoder_decoder = self._codec, self._decoder_prefix is not None

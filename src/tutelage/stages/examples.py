@@ -28,7 +28,6 @@ class Examples:
                 self._first_branch.append(len(self._edges) // 2)
             file.flush()
             self._tokens = np.memmap(file, np.int32, "r") if self._edges[-1] else np.empty(0, np.int32)
-        self.token_count = self._edges[-1]
         self.longest = int(np.diff(self._edges[::2]).max(initial=0))
 
     def __len__(self) -> int:

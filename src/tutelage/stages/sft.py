@@ -23,7 +23,6 @@ class Sft:
         """Without a seed, rows are taken in order."""
         self._examples, self._batch_size, self._seed = examples, batch_size, seed
         self._epoch, self._order = -1, np.arange(len(examples))
-        self.longest_unit = examples.longest
         self.hopeless_loss = math.log(vocabulary_size)
 
     def update(self, step: int) -> Update:
@@ -43,16 +42,19 @@ def update_of(examples: Examples, rows: Iterable[int]) -> Update:
 
 def render_examples(data: Data, renderer: Renderer, max_length: int, folder: Path, purpose: str) -> Examples:
     """Says how many rows were cut or left out, and refuses answers that the vocabulary cannot write."""
-    cut = left_out = unknown = targets = 0
+    unknown_id, loses_lines = renderer.tokenizer.unk_token_id, not renderer.keeps_line_breaks()
+    cut = left_out = unknown = targets = blurred = flattened = 0
     first_left_out = first_unknown = ""
 
     def rendered() -> Iterator[list[Rendered]]:
-        nonlocal cut, left_out, unknown, targets, first_left_out, first_unknown
+        nonlocal cut, left_out, unknown, targets, blurred, flattened, first_left_out, first_unknown
         with Progress("Tokenizing", len(data)) as progress:
             for chat in data.conversations():
                 with located(chat.where):
                     branches = renderer.examples(chat.messages, chat.tools, limit=max_length)
                 cut += any(branch.truncated for branch in branches)
+                blurred += any(unknown_id in (branch.source or ()) for branch in branches)
+                flattened += loses_lines and "\n" in chat.messages[-1]["content"].strip()
                 targets += sum(sum(branch.trained) for branch in branches)
                 if found := sum(branch.unknown_in_answer for branch in branches):
                     unknown, first_unknown = unknown + found, first_unknown or chat.where
@@ -73,6 +75,10 @@ def render_examples(data: Data, renderer: Renderer, max_length: int, folder: Pat
         )
     if unknown:
         say(f"{counted(unknown, 'token')} of the {purpose} answers will be learnt as <unk>, first at {first_unknown}.")
+    if blurred:
+        say(f"In {counted(blurred, f'{purpose} prompt')}, the model reads characters that it lacks as <unk>.")
+    if flattened:
+        say(f"In {counted(flattened, f'{purpose} answer')}, line breaks become spaces: the vocabulary has none.")
     if cut:
         say(f"{counted(cut, f'{purpose} row')} over max_length={max_length} had the prompt cut to fit.")
     if left_out:

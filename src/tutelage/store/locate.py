@@ -1,5 +1,6 @@
 """From a model's name to its files, on this machine or on the hub."""
 
+import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
@@ -85,7 +86,7 @@ def locate(name: str, model_path: str | Path | None = None, revision: str | None
     found = list(dict.fromkeys(place.resolve() for place in places if _is_model(place)))
     if len(found) > 1 and len({_hash_files(folder, (*_CONTENT, "*token*", "*.jinja")) for folder in found}) > 1:
         raise InputError(f"Different models are named {name!r}: {', '.join(map(str, found))}. Give one as model_path.")
-    if not found and any(unfinished_folder(shelf / name).is_dir() for shelf in shelves()):
+    if not found and any(os.path.isdir(unfinished_folder(shelf / name)) for shelf in shelves()):
         raise InputError(f"The run {name!r} has not finished. Run the same finetune call again to resume it.")
     return _at(str(found[0]) if found else name, revision)
 
@@ -98,6 +99,10 @@ def unfinished_folder(result: Path) -> Path:
     return result.parent / f"{result.name}~unfinished"
 
 
+def is_in_unfinished_run(folder: Path) -> bool:
+    return any(parent.name.endswith("~unfinished") for parent in folder.parents)
+
+
 def checkpoint_folder(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step}"
 
@@ -107,12 +112,14 @@ def checkpoint_steps(run: Path) -> list[int]:
 
 
 def _is_model(folder: Path) -> bool:
-    return any((folder / mark).is_file() for mark in _MARKS)
+    return any(os.path.isfile(folder / mark) for mark in _MARKS)
 
 
 def _at(location: str, revision: str | None) -> ModelFiles:
     folder = Path(location).expanduser()
-    if not location or not folder.exists():
+    if folder.is_absolute() and not os.path.exists(folder):
+        raise InputError(f"There is no model {location!r}: that folder does not exist.")
+    if not location or not os.path.exists(folder):
         return _on_hub(location, revision)
     if not _is_model(folder):
         raise InputError(f"{location} is not a model. Give the folder that holds config.json or {ADAPTER_CONFIG}.")

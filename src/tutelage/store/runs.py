@@ -11,12 +11,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from tutelage.errors import InputError, RunError
-from tutelage.files import atomic, writing
+from tutelage.files import atomic, output_root, writing
 from tutelage.store.locate import ADAPTER_CONFIG, checkpoint_folder, checkpoint_steps, shelves, unfinished_folder
 from tutelage.store.manifest import MANIFEST, METRICS, differences, read_json, read_manifest, write_manifest
 
 OPTIMIZER = "optimizer.safetensors"
 STATE = "training_state.json"
+_SHELF_LIST = "adapter_folders.txt"
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
@@ -58,6 +59,14 @@ class Run:
             yield
         finally:
             lock.release()
+
+    def note_shelf(self) -> None:
+        """Record an adapter's `output_dir`, so that its base is known to be in use."""
+        if self.result.parent not in {*(shelf.resolve() for shelf in shelves()), *_other_shelves()}:
+            with writing(output_root()):
+                output_root().mkdir(parents=True, exist_ok=True)
+                with (output_root() / _SHELF_LIST).open("a", encoding="utf-8") as file:
+                    file.write(f"{self.result.parent}\n")
 
     def finished(self) -> bool:
         return self._is_this_run(self.result)
@@ -133,7 +142,7 @@ class Run:
             )
 
     def _check_no_dependents(self) -> None:
-        for shelf in {self.result.parent, *shelves()}:
+        for shelf in {self.result.parent, *shelves(), *_other_shelves()}:
             for config in [*shelf.glob(f"*/{ADAPTER_CONFIG}"), *shelf.glob(f"*/checkpoints/step-*/{ADAPTER_CONFIG}")]:
                 base = Path(read_json(config).get("base_model_name_or_path") or "")
                 if base.is_relative_to(self.result):
@@ -141,6 +150,11 @@ class Run:
                         f"{self.result.name!r} cannot be replaced: the adapter {config.parent} is built on it. "
                         "Choose another name, or delete that adapter first."
                     )
+
+
+def _other_shelves() -> list[Path]:
+    path = output_root() / _SHELF_LIST
+    return list(map(Path, path.read_text(encoding="utf-8").splitlines())) if path.exists() else []
 
 
 def _share(source: str | Path, target: str | Path) -> None:

@@ -13,6 +13,8 @@ _TASKS = {task.name: task for task in (ROUGE, EXACT_MATCH)}
 
 def get_task(name: str) -> Task:
     """The built-in task of that name."""
+    if not isinstance(name, str):
+        raise InputError(f"The task comes first, as a name: {' or '.join(_TASKS)}. Got {name!r:.60}.")
     if name not in _TASKS:
         raise InputError(f"There is no task {name!r}.{did_you_mean(name, _TASKS)} The tasks are: {', '.join(_TASKS)}.")
     return _TASKS[name]

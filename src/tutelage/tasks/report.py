@@ -5,6 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from tutelage.errors import InputError
+from tutelage.progress import counted
 from tutelage.tasks.intervals import confidence_interval
 from tutelage.tasks.task import Task
 
@@ -33,14 +34,14 @@ class Report:
 
     def __str__(self) -> str:
         width = max(map(len, ["metric", *self.metrics]))
-        lines = [f"{self.task} on {_counted(len(self.rows), 'row')}", f"{'metric':{width}}  score  95% interval"]
+        lines = [f"{self.task} on {counted(len(self.rows), 'row')}", f"{'metric':{width}}  score  95% interval"]
         for metric, value in self.metrics.items():
             low, high = self.intervals[metric]
             lines.append(f"{metric:{width}}  {value:.3f}  {low:.3f} to {high:.3f}")
         if self.cut_off:
-            lines.append(f"{_counted(self.cut_off, 'answer')} cut off at max_tokens")
+            lines.append(f"{counted(self.cut_off, 'answer')} cut off at max_tokens")
         if self.truncated:
-            lines.append(f"{_counted(self.truncated, 'prompt')} cut to fit the model")
+            lines.append(f"{counted(self.truncated, 'prompt')} cut to fit the model")
         return "\n".join(lines)
 
     def __repr__(self) -> str:
@@ -53,7 +54,7 @@ def make_report(task: Task, rows: list[dict[str, Any]], references: list[str], *
     if not rows:
         raise InputError("There are no rows to grade.")
     if len(rows) != len(references):
-        raise InputError(f"Got {_counted(len(rows), 'row')} to grade and {_counted(len(references), 'reference')}.")
+        raise InputError(f"Got {counted(len(rows), 'row')} to grade and {counted(len(references), 'reference')}.")
     # The row is the unit of the intervals: answers to one prompt are not independent.
     scores = [
         _means([task.score(answer, reference) for answer in _answers(row, number)])
@@ -82,7 +83,3 @@ def _as_list(value: Any) -> list[Any]:
 
 def _means(scores: list[dict[str, float]]) -> dict[str, float]:
     return {metric: fmean(score[metric] for score in scores) for metric in scores[0]}
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

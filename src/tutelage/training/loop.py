@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -15,11 +15,12 @@ from tutelage.errors import RunError
 from tutelage.network.tuning import Tuning
 from tutelage.options import FinetuneOptions
 from tutelage.progress import Progress, say
+from tutelage.store.runs import resumable_step
 from tutelage.training.checkpoints import Checkpoints, State
 from tutelage.training.memory import MemoryPlan
 from tutelage.training.optimizer import Optimizer
 from tutelage.training.settings import Settings
-from tutelage.training.stage import Stage, Update
+from tutelage.training.stage import Stage, Unit, Update
 
 _SECONDS_BETWEEN_CHECKPOINTS = 300
 _RECENT_STEPS = 5
@@ -57,9 +58,11 @@ class Loop:
         self._state = State()
         self._between_steps = True  # whether the weights are those of `_state.step`
 
-    def run(self, resumed_step: int | None) -> State:
+    def run(self, resumed_step: int | None, extended_step: int | None) -> State:
         if resumed_step is not None:
             self._state = self.checkpoints.restore(resumed_step, self._optimizer)
+            if resumed_step == extended_step:
+                self._state.stale_validations = 0
             say(f"Resuming after step {resumed_step}.")
         elif self.validation:
             self._state.before = self._validate(self.validation)
@@ -119,18 +122,27 @@ class Loop:
 
     def _accumulate(self, update: Update) -> tuple[dict[str, float], int]:
         """Each term's mean and the tokens computed. Counts are the whole update's, so micro-batches change nothing."""
-        means: dict[str, Any] = defaultdict(float)
-        tokens = 0
-        for units in self.memory.micro_batches(self._network, update.units):
-            shares = {
-                name: total / update.counts[name] for name, total in self.stage.sums(self._network, units).items()
-            }
-            if torch.is_grad_enabled():
-                torch.stack(list(shares.values())).sum().backward()
-            for name, share in shares.items():
-                means[name] += share.detach()
-            tokens += self._network.footprint([branch for unit in units for branch in unit])
-        return {name: float(mean) for name, mean in means.items()}, tokens
+        while True:
+            means: dict[str, Any] = defaultdict(float)
+            tokens = 0
+            for units in self.memory.micro_batches(self._network, update.units):
+                try:
+                    shares = self._pass(units, update.counts)
+                except torch.OutOfMemoryError:
+                    self._network.model.zero_grad()  # the failed pass may have added to some gradients
+                    self.memory = self.memory.tightened(self._network, units)
+                    break
+                for name, share in shares.items():
+                    means[name] += share
+                tokens += self._network.footprint([branch for unit in units for branch in unit])
+            else:
+                return {name: float(mean) for name, mean in means.items()}, tokens
+
+    def _pass(self, units: Sequence[Unit], counts: dict[str, int]) -> dict[str, torch.Tensor]:
+        shares = {name: total / counts[name] for name, total in self.stage.sums(self._network, units).items()}
+        if torch.is_grad_enabled():
+            torch.stack(list(shares.values())).sum().backward()
+        return {name: share.detach() for name, share in shares.items()}
 
     def _check_progress(self, loss: float, norm: float) -> None:
         """A run has diverged if its loss leaps far above both guessing and its own start, or stays above them."""
@@ -142,10 +154,10 @@ class Loop:
             raise self._diverged(f"the loss is {loss:.3g}, from {state.first_loss:.3g} at the start")
 
     def _diverged(self, symptom: str) -> RunError:
-        return RunError(
-            f"Training diverged after step {self._state.step}: {symptom}. Try a lower lr than {self.settings.lr:g}, "
-            f"such as {self.settings.lr / 10:g}. Any checkpoints are kept in {self.checkpoints.run.folder}."
-        )
+        cure, folder = f"Try a lower lr than {self.settings.lr:g}", self.checkpoints.run.folder
+        if resumable_step(folder) is not None:
+            cure += f", under another name or with forced_rewrite. The last checkpoint is kept in {folder}"
+        return RunError(f"Training diverged after step {self._state.step}: {symptom}. {cure}.")
 
     @torch.no_grad()
     def _validate(self, validation: Validation) -> dict[str, float]:

@@ -1,12 +1,13 @@
 """How many tokens one pass may hold, found by measuring the network against the free memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tutelage.errors import RunError
 from tutelage.network import hardware
 from tutelage.network.base import Network
 from tutelage.network.forest import Branch
@@ -16,6 +17,8 @@ from tutelage.training.stage import Unit
 
 _USABLE = 0.8  # the rest covers fragmentation and a layer's temporaries
 _CPU_BYTES, _CPU_TOKENS = 420 << 20, (448, 2048)  # a CPU gains nothing from larger passes
+_ACCELERATOR_TOKENS = 32768
+_CURE = "Lower max_length, or use algo='lora' or a smaller model."
 _TRIAL_LENGTHS = (4, 12)
 
 
@@ -33,6 +36,16 @@ class MemoryPlan:
 
         return cut(ordered, footprint, self.preferred_tokens, self.most_tokens)
 
+    def tightened(self, network: Network, units: Sequence[Unit]) -> "MemoryPlan":
+        """After an accelerator has run out of memory on the micro-batch `units`."""
+        tokens = network.footprint([branch for unit in units for branch in unit])
+        if len(units) > 1:
+            return MemoryPlan(tokens * 3 // 4, tokens * 3 // 4, self.recompute)
+        if self.recompute:
+            raise RunError(f"The {network.device} ran out of memory on an example of {tokens:,} tokens. {_CURE}")
+        network.recompute_activations()
+        return replace(self, recompute=True)
+
 
 def plan_memory(network: Network, longest_unit: int) -> MemoryPlan:
     """Recomputes activations only where one unit would not fit otherwise."""
@@ -45,18 +58,15 @@ def plan_memory(network: Network, longest_unit: int) -> MemoryPlan:
 
     config = network.model.config.get_text_config()
     layers = getattr(config, "num_hidden_layers", 1)
-    per_token = _saved_bytes_per_token(network)
-    if not network.attends_in_linear_memory:
-        per_token += 8 * layers * getattr(config, "num_attention_heads", 0) * longest_unit
+    per_token = _saved_bytes_per_token(network) + network.extra_bytes_per_token(longest_unit)
     recompute = longest_unit * per_token > room
     if recompute:
         network.recompute_activations()
         per_token = _saved_bytes_per_token(network) + 2 * per_token // layers
-        cure = "Lower max_length, or use algo='lora' or a smaller model."
         needed = int((fixed + longest_unit * per_token) / _USABLE)
-        hardware.check_fits(needed, device, f"Training on an example of {longest_unit:,} tokens", cure)
+        hardware.check_fits(needed, device, f"Training on an example of {longest_unit:,} tokens", _CURE)
     most = max(longest_unit, int(room // per_token))
-    preferred = int(np.clip(_CPU_BYTES // per_token, *_CPU_TOKENS)) if device.type == "cpu" else most
+    preferred = int(np.clip(_CPU_BYTES // per_token, *_CPU_TOKENS)) if device.type == "cpu" else _ACCELERATOR_TOKENS
     return MemoryPlan(min(preferred, most), most, recompute)
 
 

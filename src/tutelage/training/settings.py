@@ -32,6 +32,10 @@ class Settings:
         warmup = options.schedule.warmup_steps
         if warmup is None:
             warmup = min(max(3, math.ceil(steps / 20)), steps // 2)
+        if warmup > steps:
+            raise InputError(
+                f"warmup_steps={warmup} is more than the run's {steps} steps, so lr is never reached. Lower it."
+            )
         if options.schedule.min_lr > lr:
             raise InputError(f"min_lr ({options.schedule.min_lr:g}) is above lr ({lr:g}). Lower it.")
         # Train on eight rows for each one validated, but validate every epoch.

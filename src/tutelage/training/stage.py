@@ -21,7 +21,6 @@ class Update:
 
 
 class Stage(Protocol):
-    longest_unit: int  # in tokens
     hopeless_loss: float  # no better than guessing
 
     def update(self, step: int) -> Update:

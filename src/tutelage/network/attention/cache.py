@@ -46,12 +46,15 @@ class Cache:
         return self._width - 1 - self._starts
 
     def keep(self, rows: Tensor) -> None:
+        """Only the rows that change place are copied."""
+        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero().flatten()
         self._starts = self._starts[rows]
         unused = int(self._starts.min())
         self._starts, self._width = self._starts - unused, self._width - unused
         for store in (self._keys, self._values):
-            for layer in store:
-                store[layer] = store[layer][:, :, unused:].index_select(0, rows)
+            for layer, states in store.items():
+                states.index_copy_(0, moved, states.index_select(0, rows[moved]))
+                store[layer] = states[: len(rows), :, unused:]
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         first = 0

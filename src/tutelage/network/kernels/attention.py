@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numba import njit, prange
 
+from tutelage.network.kernels.launch import parallel_kernel
 from tutelage.network.kernels.simd import (
     LANES,
     exp,
@@ -189,7 +190,7 @@ def _one_head(
                 store(d_values, at, repeated(0))
 
 
-@njit(parallel=True, cache=True)
+@parallel_kernel
 def attend(
     query: Any,
     key: Any,

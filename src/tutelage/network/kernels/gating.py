@@ -5,12 +5,13 @@ SiLU and the tanh form of GELU are both `x * sigmoid(linear * x + cubic * x**3)`
 
 from typing import Any
 
-from numba import njit, prange
+from numba import prange
 
+from tutelage.network.kernels.launch import parallel_kernel
 from tutelage.network.kernels.simd import LANES, exp, load, multiply_add, store
 
 
-@njit(parallel=True, cache=True)
+@parallel_kernel
 def gate_rows(gate: Any, up: Any, linear: float, cubic: float, out: Any, grad: Any, d_up: Any, backward: bool) -> None:
     """Fills `out` with the product or, going `backward`, with the gate's gradient."""
     rows, width = gate.shape

@@ -1,11 +1,27 @@
 """Handing torch's tensors and threads to a kernel."""
 
+import zlib
+from pathlib import Path
+from typing import Any
+
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from tutelage.network.kernels import simd
+
 DTYPES = (torch.float32, torch.bfloat16)
+
+
+def parallel_kernel(function: Any) -> Any:
+    """Compiled at first use, and cached if there is anywhere to write."""
+    # numba's key covers only the function's own file, and the lanes and vector operations are compiled in too.
+    function.__qualname__ += f"_{simd.LANES}_{zlib.crc32(Path(simd.__file__).read_bytes()):x}"
+    try:
+        return numba.njit(parallel=True, cache=True)(function)
+    except RuntimeError:
+        return numba.njit(parallel=True)(function)
 
 
 def as_array(tensor: Tensor) -> np.ndarray:

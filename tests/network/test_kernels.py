@@ -31,7 +31,7 @@ def with_gradients(function, inputs):
     window=st.sampled_from([None, 1, 7, 33]),
     softcap=st.sampled_from([None, 2.0]),
     biased=st.booleans(),
-    threads=st.sampled_from([1, 2, 7]),
+    threads=st.sampled_from([1, 2, 13]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
 )
 def test_attention_agrees_with_the_reference(shapes, kind, heads, widths, window, softcap, biased, threads, dtype):

@@ -28,9 +28,8 @@ class TiledSpans:
 
         def prepared(states: Tensor) -> Tensor:
             states = states if states.dtype in DTYPES else states.float()
-            return (
-                functional.pad(states, (0, width - states.shape[-1])) if states.shape[-1] < width else states
-            ).contiguous()
+            missing = width - states.shape[-1]
+            return (functional.pad(states, (0, missing)) if missing else states).contiguous()
 
         # A tile's unused lanes read a little past the longest distance.
         bias = scoring.bias(self._longest + LANES).float() if scoring.bias else torch.empty(query.shape[1], 0)
@@ -60,7 +59,8 @@ class _Attention(torch.autograd.Function):
         ctx.save_for_backward(query, key, value, bias)
         ctx.spans, ctx.scoring = spans, scoring
         threads = share_threads()
-        parts = threads // math.gcd(threads, query.shape[1])
+        # Enough tasks to keep every thread equally busy; each more gathers the keys again.
+        parts = min(threads // math.gcd(threads, query.shape[1]), math.ceil(4 * threads / query.shape[1]))
         unused = torch.empty(parts, 0, 0, 0)
         return spans.launch(
             (query, key, value, bias), scoring, query, (unused, unused, torch.empty(parts, 0, 0)), False
@@ -76,8 +76,8 @@ class _Attention(torch.autograd.Function):
         d_query = ctx.spans.launch(inputs, ctx.scoring, grad.contiguous(), (d_key, d_value, d_bias), True)
 
         def total(sums: Tensor) -> Tensor:
-            return (
-                sums[0] if parts == 1 and groups == heads else sums.view(parts, tokens, groups, -1, width).sum((0, 3))
-            )
+            if parts == 1 and groups == heads:
+                return sums[0]
+            return sums.view(parts, tokens, groups, -1, width).sum((0, 3))
 
         return d_query, total(d_key), total(d_value), d_bias.sum(0) if d_bias.numel() else None, None, None

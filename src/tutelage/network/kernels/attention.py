@@ -162,9 +162,12 @@ def _one_head(
     one, lanes = np.intp(1), np.intp(LANES)  # as literals, each would compile its own copy of a function
     for span in range(len(spans)):
         start, stop, seen = spans[span, 0], spans[span, 1], key_tokens[spans[span, 2] : spans[span, 3]]
+        own = range(start + (span + part) % parts * LANES, stop, parts * LANES)
+        if not len(own):
+            continue
         _gather(keys, key, group, seen)
         _gather(values, value, group, seen)
-        for first in range(start + (span + part) % parts * LANES, stop, parts * LANES):
+        for first in own:
             tile, position = tokens[first : min(first + LANES, stop)], len(seen) - (stop - first)
             low = max(0, position - window + 1) if causal else 0
             count = (position + len(tile) if causal else len(seen)) - low

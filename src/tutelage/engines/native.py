@@ -75,7 +75,7 @@ class NativeEngine:
                     completion.finish_reason = "stop"
                 elif len(completion.token_ids) < request.max_tokens:
                     going_on.append(row)
-            progress.advance(len(running) - len(going_on))
+            progress.advance(0 if going_on else len(rows))  # early finishers say nothing of the time left
             going_on = _with_gaps_filled(going_on)
             running = [running[row] for row in going_on]
             return tokens, going_on

@@ -16,6 +16,7 @@ from benchmarks.search import search
 from benchmarks.workers.protocol import Settings, Work
 
 OUR_PYTHON = Path(sys.executable)
+_FINALISTS = 2  # for each trainer
 _SEARCH_STEPS = 3  # the warm-up and two timed ones
 
 
@@ -61,7 +62,7 @@ class Contest:
         finalists = []
         for trainer in job.trainers:
             start = next(settings for settings in shortlist if settings["trainer"] == trainer)
-            finalists += search(start, job.peer_choices(trainer, work.precision), seconds)[: job.finalists_per_trainer]
+            finalists += search(start, job.peer_choices(trainer, work.precision), seconds)[:_FINALISTS]
         return finalists
 
 

@@ -41,12 +41,8 @@ class Job:
         return [
             {"trainer": trainer, "micro_batch": size, "activation_checkpointing": False, "sort_by_length": True}
             for trainer in self.trainers
-            for size in sizes[: self.finalists_per_trainer]
+            for size in sizes
         ]
-
-    @property
-    def finalists_per_trainer(self) -> int:
-        return 2 if len(self.trainers) == 1 else 1
 
     def peer_choices(self, trainer: str, precision: str) -> list[list[Settings]]:
         """Groups of alternative changes that bear on a trainer's speed and not on its result.

@@ -71,9 +71,9 @@ def test_work_is_the_first_short_dialogues_with_a_warm_up_step(data):
 
 def test_sides_take_turns_and_the_ratio_is_against_the_best(workers, capsys):
     assert command.main(["sft-full", "--rounds", "3", "--defaults"]) == 0
-    assert workers.turns == ["ours", "SFTTrainer", "Trainer", "ours", "Trainer", "ours", "Trainer", "SFTTrainer"]
+    assert workers.turns == ["ours", *["SFTTrainer"] * 2, *["Trainer"] * 2, *["ours", "Trainer"] * 2, "SFTTrainer"]
     output = capsys.readouterr().out
-    assert "| sft-full | 2 | 8 | 4.00x | 3x | 1.5 | agree |" in output
+    assert "| sft-full | 2 | 7 | 3.50x | 3x | 1.5 | agree |" in output
     assert "| SFTTrainer: defaults | 11 | 5.50x | 60.0 | 3.00 |" in output
 
 

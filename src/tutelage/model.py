@@ -99,6 +99,7 @@ class Model:
 
     def _open(self, *, training: bool) -> "OpenModel":
         from tutelage.jobs.open_model import OpenModel
+        from tutelage.network.loading import Loader
 
         # A fresh copy has nothing cached, as the folder may have been replaced since.
-        return OpenModel(replace(self._files), self._options, training=training)
+        return OpenModel(Loader(replace(self._files), self._options), training=training)

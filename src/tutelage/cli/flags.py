@@ -13,8 +13,8 @@ from cyclopts import Group, Parameter
 from tutelage.errors import InputError
 from tutelage.options import Options
 
-_PYTHON_ONLY = {"callbacks", "ppo_data", "purpose"}
-_AS_JSON = {"lr_scheduler_kwargs", "template_kwargs", "tools"}
+_PYTHON_ONLY = {"callbacks", "ppo_data"}
+_AS_JSON = {"json_schema", "lr_scheduler_kwargs", "template_kwargs", "tools"}
 _AS_TEXT = {"eval_data", "lora_targets", "model_path", "output_dir", "resume_from", "template_type"}
 _WITH_ESCAPES = {"prompt", "response", "chosen", "rejected", "system", "reasoning", "text"}
 _SHORT_NAMES = {"result_model_name": "--name", "result_data_name": "--name"}
@@ -60,6 +60,8 @@ def _flag(argument: Argument, description: str | None, heading: Group) -> Argume
     name, kind, default = argument.name, argument.annotation, argument.default
     if name == "stop":
         kind, default = list[str] | None, None
+    elif name == "seed":
+        kind = int | None
     elif name in _AS_TEXT | _AS_JSON:
         kind = str | None
     flag = f"--{name.replace('_', '-')}"

@@ -24,6 +24,7 @@ class Conversation:
     row: Row
     where: str
     tool_calls: list[dict[str, Any]] | None = None  # those of the withheld answer
+    continued: bool = False  # its one message is a text to continue, with no template
 
 
 def read_example(layout: Layout, row: Row) -> Example:

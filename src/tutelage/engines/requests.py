@@ -1,7 +1,7 @@
 """What an engine is asked for, and what comes back."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from tutelage.network.forest import Branch
@@ -23,3 +23,4 @@ class Completion:
     finish_reason: Literal["stop", "length"] = "length"
     logprobs: list[float] | None = None
     reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None

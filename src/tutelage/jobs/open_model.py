@@ -7,15 +7,13 @@ from tutelage.errors import InputError
 from tutelage.network.base import Network
 from tutelage.network.families import context_length, position_limit
 from tutelage.network.loading import Loader
-from tutelage.options import ModelOptions
 from tutelage.render import Renderer, choose_template
-from tutelage.store.locate import ModelFiles
 
 
 class OpenModel:
-    def __init__(self, files: ModelFiles, options: ModelOptions, *, training: bool = False) -> None:
-        self.files, self.options, self._training = files, options, training
-        self.loader = Loader(files, options)
+    def __init__(self, loader: Loader, *, training: bool = False) -> None:
+        self.loader, self._training = loader, training
+        self.files, self.options = files, options = loader.files, loader.options
         self.template_kwargs = files.manifest.get("template_kwargs", {}) | (options.template_kwargs or {})
         self.position_limit = position_limit(self.loader.config)
         self.context = max(context_length(self.loader.config), files.manifest.get("max_length", 0))
@@ -53,6 +51,9 @@ class OpenModel:
     @cached_property
     def network(self) -> Network:
         return self.loader.network(self.least_vocabulary)[0]
+
+    def network_for(self, backend: str) -> Network:
+        return self.network
 
     @property
     def least_vocabulary(self) -> int:

@@ -15,8 +15,8 @@ class ModelOptions(Options):
     """0 keeps to the CPU and 1 asks for a GPU. A model runs on one device."""
     template_type: str | Path = "auto"
     """auto, alpaca, chatml, llama3, mistral, plain, or a Jinja file."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The arithmetic. auto is bf16 where the hardware has it, else fp32. fp16 is for sampling only."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8", "int4"] = "auto"
+    """auto is bf16 where the hardware has it, else fp32. fp16, int8 and int4 are for sampling only."""
     device: str = "auto"
     """cpu, cuda, cuda:N or mps. auto takes an accelerator if there is one."""
     revision: str | None = None

@@ -2,6 +2,7 @@
 
 from tutelage.render.kinds import BUILT_IN, choose_template
 from tutelage.render.messages import has_reasoning
-from tutelage.render.renderer import Rendered, Renderer
+from tutelage.render.rendered import Rendered
+from tutelage.render.renderer import Renderer
 
 __all__ = ["BUILT_IN", "Rendered", "Renderer", "choose_template", "has_reasoning"]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tutelage.errors import InputError
-from tutelage.render.codec import Codec
+from tutelage.render.codec import Codec, shared_length
 from tutelage.render.messages import Message, Tools, number_calls, reasoning_and_content
 from tutelage.render.template import ANSWER, FOLLOW_UP, QUESTION, REASONED, TOOLS, Template, tool_chat
 
@@ -17,7 +17,7 @@ class AnswerFormat:
         self._header, found, tail = template.render([QUESTION, ANSWER], ask=False).partition("Aprobe")
         if not found:
             raise InputError("The chat template does not write the assistant's messages.")
-        self._open, self._close = self._reasoning_tags()
+        self.opening, self.closing = self._reasoning_tags()
 
         chat = tool_chat()
         number_calls(chat)
@@ -27,10 +27,12 @@ class AnswerFormat:
         self._ends = {text: id_ for id_ in self.stop_ids for text, control in codec.controls.items() if control == id_}
 
         # What the template writes around an answer is not part of its text.
+        turn = self._text_and_end([QUESTION], ANSWER, None, self._asked)[0]
+        self._before_content, _, self._after_content = turn.partition("Aprobe")
         written = codec.decode(self.encode([QUESTION], ANSWER, None, self._asked)[:-1], continues=True)
-        self._lead, _, self._trail = written.partition("Aprobe") if "Aprobe" in written else ("", "", "")
+        self.lead, _, self.trail = written.partition("Aprobe") if "Aprobe" in written else ("", "", "")
         calling = template.probe(chat[:2]).partition("Qprobe")[2][len(self._asked.partition("Qprobe")[2]) :]
-        markup = codec.control_pattern.findall(" ".join([written, calling, self._open, self._close]))
+        markup = codec.control_pattern.findall(" ".join([written, calling, self.opening, self.closing]))
         self._hidden_ids = codec.special_ids - {codec.controls[text] for text in markup}
 
     def encode(self, context: Sequence[Message], message: Message, tools: Tools, prompt: str) -> list[int]:
@@ -43,9 +45,23 @@ class AnswerFormat:
         text, end_id = self._text_and_end([QUESTION], message, None, self._asked)
         return [*self._codec.encode(text), end_id]
 
+    def encode_unended(
+        self, context: Sequence[Message], content: str, tools: Tools, prompt: str
+    ) -> tuple[list[int], list[int]]:
+        """Like `encode` up to the end of `content`: the tokens that the template puts before it, and its own."""
+        message = {"role": "assistant", "content": content}
+        text = self._text_and_end(context, message, tools, prompt)[0].removesuffix(self._after_content)
+        ids = self._codec.encode_after(prompt, text)
+        # A space belongs to the word after it, even where a tokenizer keeps the two apart.
+        before = "" if reasoning_and_content(message)[0] else self._before_content.rstrip(" ")
+        if text.rstrip(" ") == before and not text.endswith(content):
+            return ids, []  # The template strips white space, and there was nothing else.
+        shared = shared_length(ids, self._codec.encode_after(prompt, before)) if before else 0
+        return ids[:shared], ids[shared:]
+
     def _text_and_end(self, context: Sequence[Message], message: Message, tools: Tools, prompt: str) -> tuple[str, int]:
         reasoning = reasoning_and_content(message)[0]
-        if reasoning and prompt.rstrip().endswith(self._close):
+        if reasoning and prompt.rstrip().endswith(self.closing):
             raise InputError(
                 "The answer has reasoning, but the template's thinking mode is off. "
                 'Set template_kwargs={"enable_thinking": True}, or remove the reasoning.'
@@ -60,20 +76,19 @@ class AnswerFormat:
         return text.rstrip("\n"), self.stop_ids[0]
 
     def opens_reasoning(self, prompt: str) -> bool:
-        return prompt.rstrip().endswith(self._open)
+        return prompt.rstrip().endswith(self.opening)
 
     def decode(self, ids: Sequence[int], *, continues: bool) -> str:
         """The text of generated tokens, up to the first that stops."""
         end = next((index for index, id_ in enumerate(ids) if id_ in self.stop_ids), len(ids))
         return self._codec.decode([id_ for id_ in ids[:end] if id_ not in self._hidden_ids], continues=continues)
 
-    def parse(self, text: str, *, in_reasoning: bool) -> tuple[str, str | None]:
+    def split(self, text: str, *, in_reasoning: bool) -> tuple[str, str | None]:
         """Split generated text into the answer and its reasoning."""
-        text = text.removesuffix(self._trail)
-        if not in_reasoning and not text.lstrip().startswith(self._open):
-            return text.removeprefix(self._lead), None
-        reasoning, _, answer = text.lstrip().removeprefix(self._open).partition(self._close)
-        return answer.lstrip("\n").removeprefix(self._lead), reasoning.strip() or None
+        if not in_reasoning and not text.lstrip().startswith(self.opening):
+            return text, None
+        reasoning, _, answer = text.lstrip().removeprefix(self.opening).partition(self.closing)
+        return answer.lstrip("\n"), reasoning.strip() or None
 
     def _rebuilt(self, message: Message, prompt: str) -> str:
         """The answer's text, for templates whose finished chat does not continue their own prompt."""
@@ -83,13 +98,10 @@ class AnswerFormat:
             return alone[len(self._asked) :]  # Only earlier messages changed, such as where the system text goes.
         bare = {key: value for key, value in message.items() if key not in ("reasoning_content", "thinking")}
         alone = self._template.render([QUESTION, {**bare, "content": content}], ask=False)
-        start = next(
-            (i for i, character in enumerate(self._header) if alone[i : i + 1] != character), len(self._header)
-        )
-        text = alone[start:]
+        text = alone[shared_length(alone, self._header) :]
         if self.opens_reasoning(prompt):
-            return f"{reasoning}\n{self._close}\n\n{text}"
-        return f"{self._open}\n{reasoning}\n{self._close}\n\n{text}" if reasoning else text
+            return f"{reasoning}\n{self.closing}\n\n{text}"
+        return f"{self.opening}\n{reasoning}\n{self.closing}\n\n{text}" if reasoning else text
 
     def _reasoning_tags(self) -> tuple[str, str]:
         before, _, after = self._template.probe([QUESTION, REASONED]).partition("Rprobe")

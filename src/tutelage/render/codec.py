@@ -4,7 +4,8 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from itertools import groupby
 from typing import Any
 
 from tutelage.errors import InputError
@@ -57,6 +58,12 @@ class Codec:
             before = piece
         return ids
 
+    def with_usual_tokens(self, ids: list[int]) -> list[int]:
+        """Add what the tokenizer puts around any text, unless it is there already."""
+        prefix, suffix = self.usual_prefix, self.usual_suffix
+        ids = ids if ids[: len(prefix)] == prefix else prefix + ids
+        return ids + suffix if suffix and ids[-len(suffix) :] != suffix else ids
+
     def encode_chat(self, text: str, end: str) -> list[int]:
         """Like `encode`, but a turn that was seen lately is not encoded again. Turns close with the token `end`."""
         if self.controls.get(end) not in self._encode_anchor(f"a{end}a"):
@@ -86,7 +93,10 @@ class Codec:
             anchor = self._encode_anchor("a")
             return self.decode([*anchor, *ids])[len(self.decode(anchor)) :]
         if self._backend is not None:
-            return self._backend.decode(list(ids), skip_special_tokens=False)
+            text = self._backend.decode(list(ids), skip_special_tokens=False)
+            if "\ufffd" in text and self._bytes:
+                return self._backend.decode(self._with_valid_bytes(ids), skip_special_tokens=False)
+            return text
         return self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
     def token_starts(self, text: str) -> list[int]:
@@ -103,6 +113,22 @@ class Codec:
             self._reset_backend()
             content = self._backend.to_str()
         return hashlib.sha256(content.encode()).hexdigest()
+
+    @cached_property
+    def _bytes(self) -> dict[int, int]:
+        """The byte that each of SentencePiece's fallback tokens stands for."""
+        ids = [self._backend.token_to_id(f"<0x{byte:02X}>") for byte in range(256)]
+        return {id_: byte for byte, id_ in enumerate(ids) if id_ is not None}
+
+    def _with_valid_bytes(self, ids: Sequence[int]) -> list[int]:
+        # One stray byte would make the decoder replace the whole run of bytes, with its sound characters.
+        id_of = {byte: id_ for id_, byte in self._bytes.items()}
+        valid: list[int] = []
+        for are_bytes, group in groupby(ids, self._bytes.__contains__):
+            run = list(group)
+            mended = bytes(map(self._bytes.__getitem__, run)).decode(errors="replace").encode() if are_bytes else b""
+            valid += [id_of[byte] for byte in mended] if mended and id_of.keys() >= set(mended) else run
+        return valid
 
     def _continue(self, last: str, text: str) -> list[int]:
         # On its own, text would get SentencePiece's leading space. So it is encoded behind an anchor: what really
@@ -128,6 +154,22 @@ class Codec:
             self._backend.no_truncation()
             self._backend.no_padding()
             self._backend.encode_special_tokens = False
+
+
+def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> list[int]:
+    """Make `tokens` special, and return the ids of those that are new to the vocabulary."""
+    from tokenizers import AddedToken
+
+    size, added = len(tokenizer), tokenizer.get_added_vocab()
+    if missing := [AddedToken(text, special=True, normalized=False) for text in tokens if text not in added]:
+        tokenizer.add_tokens(missing, special_tokens=True)
+    return list(range(size, len(tokenizer)))
+
+
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    """The length of the start that two texts or runs of tokens have in common."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
 def _any_of(texts: Sequence[str]) -> re.Pattern[str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 Message = dict[str, Any]
+Chat = Sequence[Mapping[str, Any]]
 Tools = list[dict[str, Any]] | None
 
 
@@ -54,6 +55,10 @@ def reasoning_and_content(message: Mapping[str, Any]) -> tuple[str, str]:
         reasoning, _, content = content.partition("</think>")
         return reasoning.lstrip().removeprefix("<think>").strip(), content.lstrip("\n")
     return "", content
+
+
+def is_empty(chat: Sequence[Message]) -> bool:
+    return not any(message["content"].strip() or "tool_calls" in message for message in chat)
 
 
 def has_reasoning(messages: Sequence[Mapping[str, Any]]) -> bool:

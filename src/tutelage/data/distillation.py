@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tutelage.data.layout import PREDICT, Layout
+from tutelage.data.examples import has_prediction
+from tutelage.data.layout import PREDICT, PREDICT_CALLS, Layout
 from tutelage.data.tables import Row, Table, derive
-from tutelage.data.values import RowError, as_list, is_blank
+from tutelage.data.values import RowError, as_list
 from tutelage.errors import InputError
 from tutelage.progress import say
 
@@ -20,13 +21,13 @@ def spread_answers(table: Table, layout: Layout, name: str) -> tuple[Table, dict
     def whole_answers() -> Iterator[tuple[int, Row]]:
         for index, row in enumerate(table):
             try:
-                answers = _one_row_per_answer(row, (PREDICT, "finish_reason", *reasoning))
+                answers = _one_row_per_answer(row, (PREDICT, "finish_reason", PREDICT_CALLS, *reasoning))
             except RowError as error:
                 raise InputError(f"{table.where(index)}: {error}") from None
             for answer in answers:
                 if answer.get("finish_reason") == "length":
                     left_out["cut_off"] += 1
-                elif answer.get("finish_reason") not in _FINISHED or is_blank(answer.get(PREDICT)):
+                elif answer.get("finish_reason") not in _FINISHED or not has_prediction(answer):
                     left_out["failed"] += 1
                 else:
                     yield index, answer

@@ -6,7 +6,7 @@ from typing import Any
 
 import xxhash
 
-from tutelage.data.layout import PREDICT, Layout
+from tutelage.data.layout import PREDICT, PREDICT_CALLS, Layout
 from tutelage.data.messages import TEXT_ONLY, Message, messages_in, read_messages, read_tools
 from tutelage.data.tables import Row
 from tutelage.data.values import RowError, as_list, as_text, as_truth, is_blank, to_canonical_json
@@ -64,8 +64,12 @@ def read_complete(layout: Layout, row: Row) -> Example:
     return example
 
 
+def has_prediction(row: Row) -> bool:
+    return not is_blank(row.get(PREDICT)) or _predicted_calls(row) is not None
+
+
 def read_for_training(layout: Layout, row: Row) -> Example:
-    if PREDICT in layout.unused and layout.data_type == "sft" and not is_blank(row.get(PREDICT)):
+    if PREDICT in layout.unused and layout.data_type == "sft" and has_prediction(row):
         role = "response" if "response" in layout.parts else "prompt"  # a chat holds its own answer
         if role not in layout.mapped:
             raise RowError(
@@ -119,6 +123,11 @@ def _refuse_dropped_values(layout: Layout, row: Row) -> None:
                 f'"{{{column}}}\\n\\n{{{main}}}", or leave it out on purpose, with {role}="{main}" '
                 f"(--{role} in a command)."
             )
+
+
+def _predicted_calls(row: Row) -> Any:
+    calls = row.get(PREDICT_CALLS)
+    return None if is_blank(calls) or calls == "[]" else calls  # a CSV cell holds JSON text
 
 
 def _ends_in_answer(messages: list[Message]) -> bool:
@@ -186,6 +195,8 @@ def _add_response(layout: Layout, row: Row, messages: list[Message]) -> None:
             return
         messages.pop()
     answer = _answer(layout, "response", layout.parts["response"].value(row))
+    if layout.distills and (calls := _predicted_calls(row)):
+        answer = read_messages([answer[0] | {"tool_calls": calls}])
     if answer[0]["role"] != "assistant":  # a whole chat, which repeats the prompt
         messages.clear()
     messages += answer

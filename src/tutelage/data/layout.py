@@ -15,6 +15,7 @@ from tutelage.errors import InputError
 DataType = Literal["pretrain", "sft", "preference", "prompts"]
 
 PREDICT = "predict"
+PREDICT_CALLS = "predict_tool_calls"
 _CHATS = ("messages", "conversations", "conversation")
 _ANSWERS_BY_PROMPT = {
     "instruction": ("output",),

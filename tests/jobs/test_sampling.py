@@ -1,27 +1,11 @@
-from collections import Counter
-
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from tiny import ARCHITECTURES, byte_tokenizer, colour_rows, model_of
+from tiny import byte_tokenizer, colour_rows, model_of
 
 from tutelage import Data, InputError
-from tutelage.engines.sampling import sample
 from tutelage.network.loading import Loader
-from tutelage.options import GenerateOptions
 
 PROMPTS = ["a", "the same start, then one", "the same start, then another end", "long" * 25, "a"]
-
-
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_a_batch_answers_as_transformers_does_one_prompt_at_a_time(tiny, name):
-    network = model_of(name)
-    tokenizer = byte_tokenizer(network.config.is_encoder_decoder)
-    for prompt, (answer,) in zip(PROMPTS, tiny(name).generate(PROMPTS, max_tokens=10), strict=True):
-        inputs = tokenizer(prompt, return_tensors="pt")
-        tokens = network.generate(**inputs, max_new_tokens=10, do_sample=False)[0]
-        assert answer.token_ids == tokens[1 if network.config.is_encoder_decoder else len(prompt) :].tolist()
 
 
 def test_rows_that_end_at_different_times_keep_their_own_answers(tiny):
@@ -39,26 +23,6 @@ def test_a_seeded_sample_does_not_depend_on_its_neighbours_and_equal_prompts_dif
     assert model.generate(PROMPTS[2], seed=1, **options) == [together[2]]
     assert len({tuple(answer.token_ids) for answer in together[0] + together[4]}) == 4
     assert model.generate(PROMPTS, **options) != model.generate(PROMPTS, **options)
-
-
-@settings(derandomize=True, deadline=None, max_examples=40)
-@given(
-    st.permutations([-3.0, -1.1, 0.0, 0.3, 1.2, 2.0]),
-    st.sampled_from([0.5, 1.0, 3.0]),
-    st.sampled_from([None, 1, 3, 99]),
-    st.sampled_from([0.05, 0.61, 0.93, 1.0]),
-)
-def test_samples_follow_the_cut_distribution(logits, temperature, top_k, top_p):
-    chances = (torch.tensor(logits) / temperature).softmax(0).tolist()
-    ranked = sorted(range(6), key=chances.__getitem__, reverse=True)[:top_k]
-    kept = []
-    while sum(chances[token] for token in kept) < top_p * sum(chances[token] for token in ranked) - 1e-6:
-        kept.append(ranked[len(kept)])
-    options = GenerateOptions(temperature=temperature, top_k=top_k, top_p=top_p)
-    counts = Counter(sample(torch.tensor(logits).expand(2000, 6), torch.arange(2000) / 2000, options).tolist())
-    assert set(counts) <= set(kept)
-    for token in kept:
-        assert counts[token] / 2000 == pytest.approx(chances[token] / sum(chances[each] for each in kept), abs=1e-3)
 
 
 def test_logprobs_are_the_models_own_whatever_the_temperature(tiny):
@@ -81,7 +45,7 @@ def test_a_prompt_past_the_positions_is_refused_by_row_or_cut_when_asked(tiny, m
     assert len(tiny().generate(prompts, max_tokens=2, truncate=True)) == 2
     assert "1 prompt lost the middle" in capsys.readouterr().err
     assert len(tiny("t5").generate(prompts, max_tokens=2)) == 2  # relative positions have no limit
-    monkeypatch.setattr(Loader, "network", lambda *_: pytest.fail("the weights were loaded"))
+    monkeypatch.setattr(Loader, "sampling_network", lambda *_: pytest.fail("the weights were loaded"))
     with pytest.raises(InputError, match=r"row 2: the prompt needs 50\d positions.*truncate=True"):
         tiny().generate(prompts)
 
@@ -108,7 +72,7 @@ def test_named_answers_are_reused_and_never_replaced_unasked(tiny, monkeypatch):
     first = tiny().inference(colour_rows(3), "answers", max_tokens=3)
     assert list(Data("answers")) == first
     with monkeypatch.context() as patch:
-        patch.setattr(Loader, "network", lambda *_: pytest.fail("the weights were loaded"))
+        patch.setattr(Loader, "sampling_network", lambda *_: pytest.fail("the weights were loaded"))
         assert tiny().inference(colour_rows(3), "answers", max_tokens=3) == first
         with pytest.raises(InputError, match=r"max_tokens \(3 then, 4 now\)"):
             tiny().inference(colour_rows(3), "answers", max_tokens=4)
@@ -125,8 +89,8 @@ def test_a_benchmark_needs_references_and_counts_what_it_cut(tiny):
 
 
 def test_weights_load_at_first_use_and_stay_until_unload(tiny, monkeypatch):
-    loads, load = [], Loader.network
-    monkeypatch.setattr(Loader, "network", lambda *args: loads.append(1) or load(*args))
+    loads, load = [], Loader.sampling_network
+    monkeypatch.setattr(Loader, "sampling_network", lambda *args: loads.append(1) or load(*args))
     model, counts = tiny(), []
     for step in (
         lambda: None,

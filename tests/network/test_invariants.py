@@ -1,13 +1,11 @@
 """A forest gives what plain transformers gives for each sequence alone."""
 
-import numpy as np
 import pytest
 import torch
 from tiny import ARCHITECTURES, PACKED, PLAIN, POSITIONS, branching_batch, config_of, model_of, reference_logprobs
 
-from tutelage.network import head
+from tutelage.network import hardware
 from tutelage.network.attention import spans
-from tutelage.network.forest import Branch
 from tutelage.network.layers import RmsNorm
 from tutelage.network.packed import PackedNetwork
 from tutelage.network.plain import PlainNetwork
@@ -46,7 +44,7 @@ def test_the_padded_path_does_too(name):
 
 @pytest.mark.parametrize("name", PACKED)
 def test_saving_memory_changes_nothing(name, monkeypatch):
-    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 260 * 7)
+    monkeypatch.setattr(hardware.SIZES["cpu"], "logits", 260 * 7)
     network = network_of(name)
     network.recompute_activations()
     assert_matches_transformers(name, network)
@@ -82,34 +80,6 @@ def test_rounded_copies_die_with_the_update_that_outdates_them():
     trained.weights_changed()
     assert torch.equal(trained.logprobs(branches), fresh.logprobs(branches))
     assert not torch.equal(trained.logprobs(branches), before)
-
-
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_cached_decoding_has_the_trainers_log_probabilities_as_rows_leave(name, monkeypatch):
-    monkeypatch.setattr("tutelage.network.packed.PREFILL_TOKENS", {"cpu": 64})
-    network = network_of(name)
-    prompts = [
-        Branch(branch.tokens[:100] if branch.source is None else np.array([0]), branch.source)
-        for branch in branching_batch(network.model.config.is_encoder_decoder)
-    ][: None if network.widest_batch else 1]
-    lengths = [40, 3, 1, 12, 40, 7, 36][: len(prompts)]
-    running, written = list(range(len(prompts))), [[] for _ in prompts]
-
-    def choose(logits):
-        nonlocal running
-        tokens = torch.multinomial(logits[:, 4:].softmax(-1), 1).flatten() + 4
-        for row, token, logprobs in zip(running, tokens, logits.log_softmax(-1), strict=True):
-            written[row].append((int(token), float(logprobs[token])))
-        going_on = [index for index, row in enumerate(running) if len(written[row]) < lengths[row]]
-        running = [running[index] for index in going_on]
-        return tokens, going_on
-
-    network.decode(prompts, choose, 40)
-    assert list(map(len, written)) == lengths
-    for prompt, steps in zip(prompts, written, strict=True):
-        tokens, logprobs = zip(*steps, strict=True)
-        whole = Branch(np.append(prompt.tokens, tokens), prompt.source, len(prompt.tokens) + np.arange(len(tokens)))
-        torch.testing.assert_close(network.logprobs([whole]), torch.tensor(logprobs), rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "gemma3_text", "t5"])

@@ -1,89 +1,58 @@
-"""The built-in engine: batches of like length, decoded with a cache on the network that training uses."""
+"""The built-in engine, on the network that training uses. Its cache lasts from one run to the next."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from weakref import WeakKeyDictionary
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from tutelage.engines.requests import Completion, Request
-from tutelage.engines.sampling import sample
-from tutelage.errors import RunError
+from tutelage.engines.choosing import Chooser, Search
+from tutelage.engines.engine import most_rows, spare_tokens, working
+from tutelage.engines.prefixes import Prefixes
+from tutelage.engines.requests import Request
+from tutelage.engines.scheduler import Scheduler
 from tutelage.network import hardware
-from tutelage.network.base import Network
-from tutelage.options import GenerateOptions
-from tutelage.progress import Progress
+from tutelage.network.cached import CachedDecoder
+from tutelage.network.packed import PackedNetwork
 
-_ROWS = {"cpu": 64, "cuda": 512, "mps": 64}
-_CACHE_SHARE = 0.5
+_FIRST_BYTES, _FIRST_SLOTS = 256 << 20, 16384  # the cache starts with room for a few chats
 
 
 class NativeEngine:
-    def __init__(self, network: Network, has_ended: Callable[[list[int]], bool], batch_scale: float = 1) -> None:
-        self._network, self._has_ended = network, has_ended
-        self._most_rows = max(1, int(_ROWS[network.device.type] * batch_scale))
+    def __init__(self, network: PackedNetwork) -> None:
+        self._network = network
+        # The network drops its decoder when the weights change, and what that one's slots held goes with it.
+        self._prefixes: WeakKeyDictionary[CachedDecoder, Prefixes] = WeakKeyDictionary()
 
-    def generate(self, requests: Sequence[Request], options: GenerateOptions, progress: Progress) -> list[Completion]:
-        """One completion for each request, in order, with its tokens but not yet its text."""
-        completions = [Completion(logprobs=[] if options.logprobs else None) for _ in requests]
-        with hardware.reusing_memory(self._network.device):
-            for batch in self._batches(requests):
-                rows = [(requests[index], completions[index]) for index in batch]
-                try:
-                    self._decode(rows, options, progress)
-                except torch.OutOfMemoryError:
-                    raise RunError(
-                        f"The {self._network.device} ran out of memory on a batch of {len(rows)}. Lower max_tokens, or "
-                        "use inference with a negative batch_size_multiplier_log2."
-                    ) from None
-        return completions
-
-    def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:
-        """Longest first, each as large as the memory for its longest possible answers allows."""
+    def run(self, windows: Iterable[Sequence[Request]], chooser: Chooser, scale: float = 1) -> Iterator[list[Search]]:
         network = self._network
-        tokens = _CACHE_SHARE * hardware.free_memory(network.device) / network.cache_bytes_per_token()
-        lengths = [network.footprint([request.prompt]) for request in requests]
-        waiting = sorted(range(len(requests)), key=lambda index: (-lengths[index], requests[index].prompt.order()))
-        most_new = max(request.max_tokens for request in requests)
-        while waiting:
-            rows = int(np.clip(tokens // (lengths[waiting[0]] + most_new), 1, self._most_rows))
-            rows = -(-len(waiting) // -(-len(waiting) // rows))  # so that no last batch is nearly empty
-            prompt = len(requests[waiting[0]].prompt.tokens)
-            too_wide = (prompt + requests[index].max_tokens > network.widest_batch for index in waiting[:rows])
-            rows = max(1, next((row for row, stop in enumerate(too_wide) if stop), rows))
-            batch, waiting = waiting[:rows], waiting[rows:]
-            yield sorted(batch, key=lambda index: network.packing_order(requests[index].prompt))
+        with hardware.reusing_memory(network.device):
+            with working(network):
+                decoder, spare = network.decoder, spare_tokens(network)
+                first = max(1, min(spare, _FIRST_SLOTS, _FIRST_BYTES // network.cache_bytes_per_token()))
+                prefixes = self._prefixes.setdefault(decoder, Prefixes(first))
+                prefixes.budget = decoder.slots + spare
+            scheduler = Scheduler(windows, prefixes, most_rows(network, scale), chooser.width)
+            try:
+                while searches := self._advance(scheduler, decoder, prefixes, chooser):
+                    yield searches
+            finally:
+                scheduler.abandon()
 
-    def _decode(self, rows: list[tuple[Request, Completion]], options: GenerateOptions, progress: Progress) -> None:
-        running = [(request, completion, np.random.default_rng(request.seed)) for request, completion in rows]
-
-        def choose(logits: Tensor) -> tuple[Tensor, list[int]]:
-            nonlocal running
-            best, tokens = logits.max(-1)
-            if not best.isfinite().all():
-                raise RunError("The model's outputs overflowed. Try precision='fp32', or an earlier checkpoint.")
-            if options.temperature:
-                uniform = torch.tensor([random.random() for *_, random in running], device=logits.device)
-                tokens = sample(logits, uniform, options)
-            logprobs = logits.log_softmax(-1).gather(1, tokens[:, None]).flatten().tolist() if options.logprobs else []
-            going_on = []
-            for row, ((request, completion, _), token) in enumerate(zip(running, tokens.tolist(), strict=True)):
-                completion.token_ids.append(token)
-                if completion.logprobs is not None:
-                    completion.logprobs.append(logprobs[row])
-                if self._has_ended(completion.token_ids):
-                    completion.finish_reason = "stop"
-                elif len(completion.token_ids) < request.max_tokens:
-                    going_on.append(row)
-            progress.advance(0 if going_on else len(rows))  # early finishers say nothing of the time left
-            going_on = _with_gaps_filled(going_on)
-            running = [running[row] for row in going_on]
-            return tokens, going_on
-
-        self._network.decode([request.prompt for request, _ in rows], choose, max(row[0].max_tokens for row in rows))
-
-
-def _with_gaps_filled(rows: list[int]) -> list[int]:
-    """The last rows take the places of those that left, so that the others' caches stay where they are."""
-    staying, last = set(rows), reversed(rows)
-    return [place if place in staying else next(last) for place in range(len(rows))]
+    def _advance(
+        self, scheduler: Scheduler, decoder: CachedDecoder, prefixes: Prefixes, chooser: Chooser
+    ) -> list[Search]:
+        with working(self._network):
+            try:
+                searches, placed = scheduler.admit()
+                if searches:
+                    decoder.reserve(prefixes.size)
+                    logits = decoder.prefill(placed)
+                else:
+                    searches, paths, sources = scheduler.step()
+                    if not searches:
+                        return []
+                    decoder.reserve(prefixes.size)
+                    logits = decoder.step([row.token_ids[-1] for each in searches for row in each.rows], paths, sources)
+                scheduler.follow(searches, chooser.advance(searches, logits))
+            except BaseException:  # some slots that count as filled may not be
+                vars(self._network).pop("decoder", None)
+                raise
+        return searches

@@ -1,5 +1,6 @@
 """What an engine is asked for, and what comes back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -9,14 +10,19 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class Request:
+    """One sample, or one search by beams. The functions are given the answer's tokens so far."""
+
     prompt: "Branch"
     max_tokens: int
     seed: tuple[int, ...]
+    key: Any = None  # the caller's
+    meets_stop_text: Callable[[list[int]], bool] | None = None
+    is_reasoning: Callable[[list[int]], bool] | None = None  # a schema waits for as long as it is
 
 
 @dataclass(slots=True)
 class Completion:
-    """One answer. `token_ids` and `logprobs` include the end token; `text` has neither it nor the reasoning."""
+    """One answer. `token_ids` and `logprobs` include the end token; `text` has no end token, reasoning or calls."""
 
     text: str = ""
     token_ids: list[int] = field(default_factory=list)

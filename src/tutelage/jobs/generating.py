@@ -1,63 +1,99 @@
 """From prompts to completions: rendering, the engine, and back to text."""
 
-import secrets
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from tutelage.data import Conversation, Data
-from tutelage.engines.native import NativeEngine
+from tutelage.engines.choosing import Chooser, Search
 from tutelage.engines.requests import Completion, Request
 from tutelage.errors import InputError, located
+from tutelage.jobs.answers import AnswerReader
 from tutelage.jobs.open_model import OpenModel
+from tutelage.jobs.seeds import Seeds
 from tutelage.network.forest import Branch
 from tutelage.options import GenerateOptions
 from tutelage.progress import Progress, counted, say
 from tutelage.render import Rendered
+from tutelage.render.messages import Tools
 
+Prompts = Callable[[], Iterable[Conversation]]
 DEFAULT_CAP = 2048
-_WINDOW = 4096  # answers that are sorted into batches together
+_WINDOW, _WINDOW_TOKENS = 4096, 2**21  # the answers, and the prompts' tokens, that an engine may put in its own order
+
+
+@dataclass(slots=True)
+class _Prompt:
+    index: int
+    chat: Conversation
+    rendered: Rendered
+    branch: Branch
+    tools: Tools
+    answers: dict[int, list[Completion]] = field(default_factory=dict)  # by the number of their request
 
 
 class Sampler:
     """One call's sampling. It counts the prompts that were cut to fit and the answers that were cut off."""
 
     def __init__(
-        self, model: OpenModel, options: GenerateOptions, cap: int = DEFAULT_CAP, batch_scale: float = 1
+        self,
+        model: OpenModel,
+        options: GenerateOptions,
+        cap: int = DEFAULT_CAP,
+        batch_scale: float = 1,
+        parse_calls: bool = True,
     ) -> None:
-        self._model, self._options, self._batch_scale = model, options, batch_scale
-        self._max_tokens = options.max_tokens or cap
-        self._seed = secrets.randbits(64) if options.seed is None else options.seed
-        self._seen: Counter[int] = Counter()
-        self._stop_texts = [*options.stop, *model.renderer.stop_texts]
+        self._model, self._options, self._batch_scale, self._parse_calls = model, options, batch_scale, parse_calls
+        self._max_tokens = options.max_tokens or cap + options.min_tokens
+        self._requests_each = 1 if options.num_beams > 1 else options.n
+        self._reader = AnswerReader(model.renderer, options)
+        matcher = None if options.json_schema is None else model.vocabulary.matcher(options.json_schema)
+        self._chooser = Chooser(options, self._reader.stop_ids, matcher)
         self.truncated = self.cut_off = 0
 
-    def answers(
-        self, prompts: Callable[[], Iterable[Conversation]], count: int
-    ) -> Iterator[tuple[Conversation, list[Completion]]]:
-        """In order and in bounded memory. Every prompt is checked before the first is run."""
-        n, per_window = self._options.n, max(1, _WINDOW // self._options.n)
-        if count > per_window:
-            for chat in prompts():
-                self._render(chat)
-        remaining, renderer = iter(prompts()), self._model.renderer
-        with Progress("Sampling", count * n) as progress:
-            while window := [(chat, self._render(chat)) for chat in islice(remaining, per_window)]:
-                requests = [request for _, rendered in window for request in self._requests(rendered)]
-                engine = NativeEngine(self._model.network, self._has_ended, self._batch_scale)
-                completions = iter(engine.generate(requests, self._options, progress))
-                for chat, rendered in window:
-                    answers = list(islice(completions, n))
-                    for answer in answers:
-                        answer.text, answer.reasoning = renderer.answer(rendered, answer.token_ids)
-                        answer.text = answer.text[: self._first_stop(answer.text)]
-                        self.cut_off += answer.finish_reason == "length"
-                    self.truncated += rendered.truncated
-                    yield chat, answers
+    def answers(self, prompts: Prompts, count: int) -> Iterator[tuple[Conversation, list[Completion]]]:
+        """In the order of the prompts."""
+        early, wanted = {}, 0
+        for index, chat, completions in self.finished(prompts, count):
+            early[index] = chat, completions
+            while wanted in early:
+                yield early.pop(wanted)
+                wanted += 1
+
+    def finished(
+        self, prompts: Prompts, count: int, done: Container[int] = ()
+    ) -> Iterator[tuple[int, Conversation, list[Completion]]]:
+        """As they finish, in bounded memory, for the prompts that are not `done`."""
+        steps, left = self._start(prompts, count, done)
+        with Progress("Sampling", count, count - left) as progress:
+            for searches in steps:
+                ready = [prompt for search in searches if (prompt := self._collect(search))]
+                progress.advance(len(ready))
+                for prompt in ready:
+                    yield prompt.index, prompt.chat, [each for _, own in sorted(prompt.answers.items()) for each in own]
+
+    def stream(self, chat: Conversation) -> Iterator[str]:
+        def pieces(steps: Iterator[list[Search]]) -> Iterator[str]:
+            shown = 0
+            for (search,) in steps:
+                prompt = search.request.key[0]
+                if self._collect(search):
+                    text = prompt.answers[0][0].text
+                else:
+                    text = self._reader.settled(prompt.rendered, search.rows[0].token_ids, prompt.tools)
+                if len(text) > shown:
+                    yield text[shown:]
+                    shown = len(text)
+            self.say_surprises()
+
+        return pieces(self._start(lambda: [chat], 1, ())[0])
+
+    def say_surprises(self) -> None:
+        if self.truncated or not self._options.max_tokens:  # a caller who sets max_tokens expects to meet it
+            self.say_counts()
 
     def say_counts(self) -> None:
         if self.truncated:
@@ -66,60 +102,102 @@ class Sampler:
             answers = counted(self.cut_off, "answer")
             say(f"{answers} had not ended by max_tokens={self._max_tokens} or the last position.")
 
-    def _has_ended(self, token_ids: list[int]) -> bool:
-        renderer = self._model.renderer
-        if token_ids[-1] in renderer.stop_ids or not self._stop_texts:
-            return token_ids[-1] in renderer.stop_ids
-        # A token is at least a byte, and decoding may drop the first one's leading space.
-        tail = token_ids[-1 - max(len(text.encode()) for text in self._stop_texts) :]
-        return self._first_stop(renderer.tokenizer.decode(tail)) is not None
+    def _start(self, prompts: Prompts, count: int, done: Container[int]) -> tuple[Iterator[list[Search]], int]:
+        """Check every prompt. Returns the engine's steps, and how many prompts they answer."""
+        seeds, kept, tokens, left = Seeds(self._options, count), [], 0, 0
+        for prompt in starmap(self._render, enumerate(prompts())):
+            seeds.note(prompt.branch)
+            tokens += _size(prompt)
+            left += prompt.index not in done
+            if prompt.index not in done and count <= _WINDOW and tokens <= _WINDOW_TOKENS:
+                kept.append(prompt)
+        if not left:
+            return iter(()), 0
+        again = (self._render(index, chat) for index, chat in enumerate(prompts()) if index not in done)
+        windows = self._windows(kept if len(kept) == left else again, seeds)
+        return self._model.engine(self._options.backend).run(windows, self._chooser, self._batch_scale), left
 
-    def _first_stop(self, text: str) -> int | None:
-        return min((text.index(stop) for stop in self._stop_texts if stop in text), default=None)
+    def _windows(self, prompts: Iterable[_Prompt], seeds: Seeds) -> Iterator[list[Request]]:
+        window, tokens, limit = [], 0, self._model.position_limit
+        for prompt in prompts:
+            max_tokens = min(self._max_tokens, limit - len(prompt.branch.tokens)) if limit else self._max_tokens
+            for number in range(self._requests_each):
+                request = Request(prompt.branch, max_tokens, (*seeds.of(prompt.index), number), (prompt, number))
+                window.append(self._reader.watch(request, prompt.rendered))
+            tokens += _size(prompt)
+            if len(window) >= _WINDOW or tokens >= _WINDOW_TOKENS:
+                yield window
+                window, tokens = [], 0
+        if window:
+            yield window
 
-    def _render(self, chat: Conversation) -> Rendered:
+    def _collect(self, search: Search) -> _Prompt | None:
+        """Returns the search's prompt if that now has all its answers."""
+        if search.rows:
+            return None
+        prompt, number = search.request.key
+        prompt.answers[number] = [self._reader.read(each, prompt.rendered, prompt.tools) for _, each in search.results]
+        self.cut_off += sum(each.finish_reason == "length" for each in prompt.answers[number])
+        if len(prompt.answers) < self._requests_each:
+            return None
+        self.truncated += prompt.rendered.truncated
+        return prompt
+
+    def _render(self, index: int, chat: Conversation) -> _Prompt:
         model, options, messages = self._model, self._options, chat.messages
         # A decoder's answer shares the context with its prompt.
-        room = 0 if model.loader.config.is_encoder_decoder else min(self._max_tokens, model.context // 2)
+        room = (
+            0
+            if model.loader.config.is_encoder_decoder
+            else max(options.min_tokens, min(self._max_tokens, model.context // 2))
+        )
         limit = model.context - room if options.truncate else None
         with located(chat.where):
-            if options.raw:
+            if chat.continued and (options.system or options.tools):
+                raise InputError("a text is continued without a template, so system and tools have no place in it.")
+            if options.raw or chat.continued:
                 if [message["role"] for message in messages] != ["user"] or chat.tools:
                     raise InputError("raw=True takes one text, but this is a chat. Leave raw out.")
-                rendered = model.renderer.raw_prompt(messages[0]["content"], limit=limit)
+                rendered = model.renderer.raw_prompt(messages[0]["content"], limit=limit, literal=not options.raw)
             else:
                 if options.system and messages[0]["role"] != "system":
                     messages = [{"role": "system", "content": options.system}, *messages]
                 rendered = model.renderer.prompt(messages, chat.tools or options.tools, limit=limit)
-            length = max(len(rendered.tokens) + 1, len(rendered.source or ()))
+            length = max(len(rendered.tokens) + max(1, options.min_tokens), len(rendered.source or ()))
             if model.position_limit and length > model.position_limit:
+                answer = f", with min_tokens={options.min_tokens}," if options.min_tokens > 1 else ""
                 raise InputError(
-                    f"the prompt needs {length:,} positions and the model has {model.position_limit:,}. "
+                    f"the prompt{answer} needs {length:,} positions and the model has {model.position_limit:,}. "
                     "Shorten it, or set truncate=True."
                 )
-        return rendered
-
-    def _requests(self, rendered: Rendered) -> Iterator[Request]:
         source = None if rendered.source is None else np.array(rendered.source, np.int64)
-        prompt, limit = Branch(np.array(rendered.tokens, np.int64), source), self._model.position_limit
-        max_tokens = min(self._max_tokens, limit - len(prompt.tokens)) if limit else self._max_tokens
-        # A seed follows the prompt and not its place, and each repeat of a prompt gets another.
-        content = xxhash.xxh3_64_intdigest(b"".join(prompt.order())) if self._options.temperature else 0
-        for _ in range(self._options.n):
-            self._seen[content] += 1
-            yield Request(prompt, max_tokens, (self._seed, content, self._seen[content]))
+        branch = Branch(np.array(rendered.tokens, np.int64), source)
+        tools = (chat.tools or options.tools) if self._parse_calls else None
+        return _Prompt(index, chat, rendered, branch, tools)
+
+
+def _size(prompt: _Prompt) -> int:
+    return len(prompt.rendered.source or prompt.rendered.tokens)
 
 
 def generate(open_model: Callable[[], OpenModel], prompts: Any, options: GenerateOptions) -> list[list[Completion]]:
-    chats = list(_conversations(prompts))
+    chats = list(conversations(prompts))
     sampler = Sampler(open_model(), options)
     answers = [completions for _, completions in sampler.answers(lambda: chats, len(chats))]
-    if sampler.truncated or not options.max_tokens:  # a caller who sets max_tokens expects to meet it
-        sampler.say_counts()
+    sampler.say_surprises()
     return answers
 
 
-def _conversations(prompts: Any) -> Iterable[Conversation]:
+def stream(open_model: Callable[[], OpenModel], prompt: Any, options: GenerateOptions) -> Iterator[str]:
+    if options.n > 1 or options.num_beams > 1 or options.logprobs:
+        raise InputError("A stream is the text of one answer. For n, num_beams or logprobs, use generate.")
+    chats = list(conversations(prompt))
+    if len(chats) != 1:
+        raise InputError(f"A stream answers one prompt, not {len(chats)}. For several, use generate.")
+    return Sampler(open_model(), options).stream(chats[0])
+
+
+def conversations(prompts: Any) -> Iterable[Conversation]:
     if isinstance(prompts, Data):
         raise InputError("generate takes prompts. For a Data, use inference.")
     prompts = [prompts] if isinstance(prompts, str | dict) or not isinstance(prompts, Iterable) else list(prompts)

@@ -1,12 +1,19 @@
 """A model in use: its renderer and its network, each made when first needed."""
 
+import gc
 from functools import cached_property
 from typing import Any
 
+from tutelage.engines.engine import Engine
+from tutelage.engines.native import NativeEngine
+from tutelage.engines.padded import PaddedEngine
+from tutelage.engines.schema import Vocabulary
 from tutelage.errors import InputError
 from tutelage.network.base import Network
 from tutelage.network.families import context_length, position_limit
 from tutelage.network.loading import Loader
+from tutelage.network.packed import PackedNetwork
+from tutelage.network.plain import PlainNetwork
 from tutelage.render import Renderer, choose_template
 
 
@@ -17,6 +24,8 @@ class OpenModel:
         self.template_kwargs = files.manifest.get("template_kwargs", {}) | (options.template_kwargs or {})
         self.position_limit = position_limit(self.loader.config)
         self.context = max(context_length(self.loader.config), files.manifest.get("max_length", 0))
+        self.network: Network | None = None  # training puts its own here
+        self._native: NativeEngine | None = None
 
     @cached_property
     def stop_ids(self) -> list[int]:
@@ -49,11 +58,29 @@ class OpenModel:
         return renderer
 
     @cached_property
-    def network(self) -> Network:
-        return self.loader.network(self.least_vocabulary)[0]
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.renderer.tokenizer, self.renderer.stop_ids)
 
     def network_for(self, backend: str) -> Network:
+        """transformers' own attention needs a network of its own, which takes the other's place in memory."""
+        unpackable = self.loader.why_unpackable
+        if backend == "native" and unpackable:
+            raise InputError(f"The built-in engine cannot run this model: {unpackable}. Set backend to auto.")
+        padded = bool(unpackable) or backend in ("transformers", "serial")
+        if self.network is None or isinstance(self.network, PlainNetwork) != padded:
+            if self.network is not None:
+                self.network = self._native = None
+                gc.collect()
+            self.network = self.loader.sampling_network(self.least_vocabulary, padded)
         return self.network
+
+    def engine(self, backend: str) -> Engine:
+        network = self.network_for(backend)
+        if isinstance(network, PlainNetwork):
+            return PaddedEngine(network, serial=backend == "serial")
+        assert isinstance(network, PackedNetwork)
+        self._native = self._native or NativeEngine(network)
+        return self._native
 
     @property
     def least_vocabulary(self) -> int:

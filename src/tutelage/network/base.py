@@ -1,8 +1,8 @@
 """What the packed and the plain network have in common."""
 
-import math
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,28 +14,25 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from tutelage.network import hardware
 from tutelage.network.forest import Branch
 from tutelage.network.layers import swap_layers
+from tutelage.network.parts import cut
 from tutelage.network.projection import Projection
 
-# Given the logits of the rows still running, returns each one's next token and the indices of those that go on.
-Chooser = Callable[[Tensor], tuple[Tensor, list[int]]]
+_DEPTHS = ("num_decoder_layers", "decoder_layers", "num_hidden_layers")
 
 
 class Network(ABC):
     """A transformers model on a device, with products in `dtype`. It takes the model over."""
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        self.model, self.dtype, self.device = model.eval(), dtype, model.device
+        self.model, self.dtype, self.device = model.eval(), dtype, model.get_input_embeddings().weight.device
         swap_layers(model, dtype)
         self.projections = {name: module for name, module in model.named_modules() if isinstance(module, Projection)}
         self.vocabulary_size: int = model.get_output_embeddings().weight.shape[0]
         self._recomputing = False
-
-    @property
-    def widest_batch(self) -> float:
-        """The most tokens, in the longest prompt and the longest answer together, that rows can be decoded over."""
-        return math.inf
+        self._one_thread = threading.RLock()  # a pass keeps state in the modules
 
     def extra_bytes_per_token(self, length: int) -> int:
         """What training on sequences of `length` takes, beyond what a trial on a few tokens shows."""
@@ -54,9 +51,9 @@ class Network(ABC):
     def logprobs(self, branches: Sequence[Branch]) -> Tensor:
         """The log-probability of each scored token, branch after branch. Differentiable."""
 
-    @abstractmethod
-    def decode(self, prompts: Sequence[Branch], choose: Chooser, most_tokens: int) -> None:
-        """Extend `prompts` a token at a time, until `choose` lets none go on, which is by `most_tokens`."""
+    def parts(self, branches: Sequence[Branch]) -> list[Sequence[Branch]]:
+        """Consecutive parts of `branches`, which are in packing order, that each suit one pass without gradients."""
+        return cut(branches, self.footprint, hardware.SIZES[self.device.type].tokens)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
@@ -66,13 +63,30 @@ class Network(ABC):
         hidden, heads = getattr(config, "hidden_size", 4096), getattr(config, "num_attention_heads", 1)
         width = getattr(config, "head_dim", None) or hidden // heads
         groups = getattr(config, "num_key_value_heads", None) or heads
-        return 2 * getattr(config, "num_hidden_layers", 32) * groups * width * self.dtype.itemsize
+        layers = next(filter(None, (getattr(config, name, 0) for name in _DEPTHS)), 32)
+        return 2 * layers * groups * width * self.dtype.itemsize
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Work without gradients, on the weights' fastest form. That is made at first use, and kept."""
+        with self._one_thread, torch.no_grad(), hardware.reusing_memory(self.device):
+            for projection in self.projections.values():
+                if not projection.prepared:
+                    projection.prepare(self.device)
+            yield
 
     def weights_changed(self) -> None:
-        """Drop every copy that was derived from a weight which an update has outdated."""
+        """Drop everything that was derived from a weight which an update has outdated."""
+        self.free_sampling_memory()
         for projection in self.projections.values():
             if parametrize.is_parametrized(projection) or projection.weight.requires_grad:
                 projection.forget_derived_weights()
+
+    def free_sampling_memory(self) -> None:
+        """Drop the cache and the prepared weights, which a training step has no room for."""
+        for projection in self.projections.values():
+            if projection.has_weight:
+                projection.prepared = None
 
     def recompute_activations(self) -> None:
         """From now on keep only each layer's input, and run the layer again in the backward pass."""

@@ -24,7 +24,7 @@ class Branch:
 
 @dataclass(slots=True)
 class Span:
-    """Flat positions `start` to `stop`, and the flat positions that they attend to, in order."""
+    """Flat positions `start` to `stop`, and the flat positions or cache slots that they attend to, in order."""
 
     start: int
     stop: int
@@ -47,10 +47,13 @@ class Run:
         new = tokens[len(ancestors) :]
         path = np.concatenate([ancestors, np.arange(self.size, self.size + len(new))])
         if len(new):
-            self.spans.append(Span(self.size, self.size + len(new), path))
-            self._tokens.append(new)
-            self.size += len(new)
+            self.add_span(new, path)
         return path
+
+    def add_span(self, tokens: Ids, keys: Ids) -> None:
+        self.spans.append(Span(self.size, self.size + len(tokens), keys))
+        self._tokens.append(tokens)
+        self.size += len(tokens)
 
     def tokens(self) -> Ids:
         return np.concatenate(self._tokens)
@@ -74,7 +77,7 @@ class Forest:
         for index in sorted(range(len(branches)), key=keys.__getitem__):
             branch, ancestors = branches[index], nothing
             if last is not None and keys[last][0] == keys[index][0]:
-                ancestors = self.paths[last][: _common_length(branches[last].tokens, branch.tokens)]
+                ancestors = self.paths[last][: common_length(branches[last].tokens, branch.tokens)]
                 self.source_paths[index] = self.source_paths[last]
             elif branch.source is not None:
                 self.source_paths[index] = self.encoder.add(branch.source, nothing)
@@ -88,7 +91,7 @@ class Forest:
         return self.decoder.size + self.encoder.size
 
 
-def _common_length(first: Ids, second: Ids) -> int:
+def common_length(first: Ids, second: Ids) -> int:
     shorter = min(len(first), len(second))
     differing = np.flatnonzero(first[:shorter] != second[:shorter])
     return int(differing[0]) if len(differing) else shorter

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tutelage.network.kernels.gating import gate_rows
-from tutelage.network.kernels.launch import DTYPES, as_array, share_threads
+from tutelage.network.kernels.launch import DTYPES, as_array, launch, share_threads
 from tutelage.network.kernels.simd import LANES
 from tutelage.network.projection import Projection
 
@@ -48,7 +48,7 @@ def _feed_forward(layers: list[nn.Module], dropout: nn.Module | None, curve: Cur
 def _product(curve: Curve, gate: Tensor, up: Tensor) -> Tensor:
     product = torch.empty_like(gate)
     share_threads()
-    gate_rows(as_array(gate), as_array(up), *curve, *[as_array(product)] * 3, False)
+    launch(gate_rows, as_array(gate), as_array(up), *curve, *[as_array(product)] * 3, False)
     return product
 
 

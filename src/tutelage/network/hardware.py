@@ -1,13 +1,18 @@
 """What the machine can do: its device, its arithmetic and its free memory."""
 
 import ctypes
+import math
+import mmap
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
+from torch import Tensor
 
 from tutelage.errors import InputError, RunError
 
@@ -17,6 +22,21 @@ _CGROUP_FILES = (  # limit, usage, statistics, and the statistic for cache that 
     ("memory.max", "memory.current", "memory.stat", "inactive_file"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"),
 )
+_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
+_TUNED = threading.Lock()  # held by the outermost `reusing_memory`
+_HUGE_PAGE = 2 << 20
+
+
+@dataclass
+class Sizes:
+    """How much work at a time suits a kind of device."""
+
+    rows: int  # that are decoded together
+    tokens: int  # in a pass without gradients
+    logits: int  # that are computed together
+
+
+SIZES = {"cpu": Sizes(64, 1024, 2**24), "cuda": Sizes(512, 16384, 2**27), "mps": Sizes(64, 4096, 2**25)}
 
 
 def choose_device(name: str, num_gpus: int | None) -> torch.device:
@@ -34,14 +54,36 @@ def choose_device(name: str, num_gpus: int | None) -> torch.device:
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
     """`auto` is bf16 only where instructions for it exist: emulated, it is many times slower than fp32."""
-    if precision != "auto":
+    if precision in _DTYPES:
         return _DTYPES[precision]
     if device.type == "cuda":
         native = torch.cuda.get_device_capability(device)[0] >= 8
-    else:
-        features = torch.cpu.get_capabilities() if device.type == "cpu" else {}
-        native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "sve_bf16"))
+    else:  # a CPU's integer kernel takes and gives fp32
+        native = device.type == "cpu" and precision == "auto" and _has_bf16_instructions()
     return torch.bfloat16 if native else torch.float32
+
+
+def _has_bf16_instructions() -> bool:
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "sve_bf16")))
+
+
+def has_onednn_bf16() -> bool:
+    return (
+        _has_bf16_instructions()
+        and torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+
+
+def lasting_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On a CPU, apart from the heap: in huge pages, taken only as they are written and given back when freed."""
+    size = math.prod(shape) * dtype.itemsize
+    if device.type != "cpu" or size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.zeros(shape, dtype=dtype, device=device)
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a kernel without huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(*shape)
 
 
 def free_memory(device: torch.device) -> int:
@@ -78,7 +120,7 @@ def _room_in_cgroups() -> Iterator[int]:
 @contextmanager
 def reusing_memory(device: torch.device) -> Iterator[None]:
     """Have glibc keep freed tensors' pages, since writing to fresh ones is several times slower."""
-    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+    if device.type != "cpu" or not _HAS_GLIBC or not _TUNED.acquire(blocking=False):
         yield
         return
     libc = ctypes.CDLL(None)
@@ -92,3 +134,4 @@ def reusing_memory(device: torch.device) -> Iterator[None]:
         libc.mallopt(mmap_threshold, 32 << 20)  # these two are where glibc's own tuning ends up
         libc.mallopt(trim_threshold, 64 << 20)
         libc.malloc_trim(0)
+        _TUNED.release()

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**27, "mps": 2**25}
+from tutelage.network.hardware import SIZES
 
 
 class Head:
@@ -49,7 +49,7 @@ class Head:
         def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
             return -functional.cross_entropy(self.logits(states), targets, reduction="none")
 
-        rows = max(1, CHUNK_LOGITS[states.device.type] // self._layer.out_features)
+        rows = max(1, SIZES[states.device.type].logits // self._layer.out_features)
         *earlier, last = zip(states.split(rows), targets.split(rows), strict=True)
         # The backward pass starts with the last chunk, so that one alone keeps its logits.
         return torch.cat([*(checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in earlier), of_chunk(*last)])

@@ -8,13 +8,25 @@ from torch.nn import functional
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from tutelage.network.kernels.launch import as_array, launch, share_threads
+from tutelage.network.kernels.rows import normalize
 from tutelage.network.projection import Projection
+
+
+def is_projection(module: nn.Module) -> bool:
+    return type(module) in (nn.Linear, Conv1D)
+
+
+def bypassed(model: nn.Module, layer: str) -> bool:
+    """Mamba's kernels read these weights directly, so an adapter on them would be skipped, and PEFT refuses it."""
+    parent, _, name = layer.rpartition(".")
+    return name in ("out_proj", "dt_proj") and hasattr(model.get_submodule(parent), "conv1d")
 
 
 def swap_layers(model: nn.Module, dtype: torch.dtype) -> None:
     for parent in list(model.modules()):
         for name, module in parent.named_children():
-            if type(module) in (nn.Linear, Conv1D):
+            if is_projection(module):
                 setattr(parent, name, Projection(module, dtype))
             elif type(module) is NewGELUActivation:
                 setattr(parent, name, nn.GELU("tanh"))
@@ -45,7 +57,7 @@ class RmsNorm(nn.Module):
         weight = self.weight + self.offset if self.offset else self.weight
         device = states.device.type
         if device == "cpu":
-            normed = _RmsNormOnCpu.apply(states.float(), weight, self.variance_epsilon)
+            normed = _RmsNormOnCpu.apply(states.float(), weight.float(), self.variance_epsilon)
         else:
             normed = functional.rms_norm(states.float(), weight.shape, weight, self.variance_epsilon)
         return normed.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else normed
@@ -54,10 +66,13 @@ class RmsNorm(nn.Module):
 class _RmsNormOnCpu(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        squares = torch.linalg.vector_norm(states, dim=-1, keepdim=True).square_()
-        inverse = squares.div_(len(weight)).add_(epsilon).rsqrt_()
+        states = states.contiguous()
+        out, inverse = torch.empty_like(states), states.new_empty(*states.shape[:-1], 1)
+        rows = out.view(-1, len(weight)), inverse.view(-1), states.view(-1, len(weight))
+        share_threads()
+        launch(normalize, *map(as_array, (*rows, weight)), epsilon)
         ctx.save_for_backward(states, weight, inverse)
-        return torch.mul(states, inverse).mul_(weight)
+        return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

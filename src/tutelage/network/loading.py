@@ -1,6 +1,6 @@
 """From a model's files to its configuration, its tokenizer and a network."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -15,9 +15,11 @@ from tutelage.network import hardware
 from tutelage.network.adapters import Adapter, merge_adapter
 from tutelage.network.base import Network
 from tutelage.network.families import auto_class, is_t5, quiet
+from tutelage.network.layers import bypassed, is_projection
 from tutelage.network.packed import PackedNetwork
 from tutelage.network.plain import PlainNetwork
 from tutelage.network.probe import why_unpackable
+from tutelage.network.quantization import BITS
 from tutelage.options import ModelOptions
 from tutelage.progress import say
 from tutelage.store.locate import ModelFiles
@@ -73,34 +75,65 @@ class Loader:
             )
         return model
 
+    @cached_property
+    def why_unpackable(self) -> str | None:
+        return why_unpackable(self.config, self.options.trust_remote_code)
+
     def network(self, vocabulary_size: int, *, master_weights: bool = False) -> tuple[Network, Adapter | None]:
-        """The model with its adapter merged in, and that adapter. Frozen matrices are held in the arithmetic's type."""
-        in_fp32 = (
-            master_weights or self.dtype == torch.float32 or (self.files.is_adapter and self.dtype == torch.float16)
-        )
+        """To train: the model with its adapter merged in, and that adapter. Frozen matrices are in `self.dtype`."""
+        in_fp32 = master_weights or self.dtype == torch.float32
+        model, adapter = self._model(vocabulary_size, in_fp32, 4 if master_weights else self.dtype.itemsize)
+        self._place(model, torch.float32 if master_weights else self.dtype)
+        return self._wrapped(model.requires_grad_(master_weights), bool(self.why_unpackable)), adapter
+
+    def sampling_network(self, vocabulary_size: int, padded: bool) -> Network:
+        """Each matrix goes straight from the type it is stored in to the form that multiplies fastest."""
+        bits = BITS.get(self.options.precision)
+        # An adapter is merged in fp32, so that the sum is rounded once at most.
+        model, _ = self._model(vocabulary_size, self.files.is_adapter, bits / 8 if bits else self.dtype.itemsize)
+        # A model on the padded path may read a layer's weight itself.
+        replaced = {name for name, layer in model.named_modules() if is_projection(layer) and not bypassed(model, name)}
+        if bits:
+            _check_quantizable(model, replaced, self.options.precision)
+        elif padded:
+            replaced = set()
+        self._place(model, self.dtype, {id(model.get_submodule(name).weight) for name in replaced})
+        network = self._wrapped(model.requires_grad_(False), padded)
+        for name in replaced:
+            layer = network.projections[name]
+            # The head turns its errors into the logits', so it keeps 8 bits.
+            layer.prepare(network.device, 8 if bits and layer is model.get_output_embeddings() else bits)
+            layer.drop_weight(network.device)
+        return network
+
+    def _model(self, vocabulary_size: int, in_fp32: bool, bytes_on_device: float) -> tuple[Any, Adapter | None]:
         stored = 4 if in_fp32 else (self.config.dtype or torch.float32).itemsize
-        for device, size in (
-            (torch.device("cpu"), stored),
-            (self.device, 4 if master_weights else self.dtype.itemsize),
-        ):
-            hardware.check_fits(self.parameter_count * size, device, "Loading this model")
+        for device, size in ((torch.device("cpu"), stored), (self.device, bytes_on_device)):
+            hardware.check_fits(int(self.parameter_count * size), device, "Loading this model")
         model = self.weights(self.files.base, torch.float32 if in_fp32 else "auto")
         _grow_vocabulary(model, vocabulary_size)
-        adapter = None
-        if self.files.is_adapter:
-            with self._reading():
-                model, adapter = merge_adapter(model, self.files)
-        tables = {id(layer.weight) for layer in (model.get_input_embeddings(), model.get_output_embeddings())}
-        tables |= {id(layer.weight) for layer in model.modules() if isinstance(layer, torch.nn.Embedding)}
-        for parameter in model.parameters():
-            rounded = not master_weights and parameter.ndim > 1 and id(parameter) not in tables
-            parameter.data = parameter.data.to(self.device, self.dtype if rounded else torch.float32)
-        model.to(self.device).requires_grad_(master_weights)
+        if not self.files.is_adapter:
+            return model, None
+        with self._reading():
+            return merge_adapter(model, self.files)
 
-        if reason := why_unpackable(self.config, self.options.trust_remote_code):
-            say(f"{self.config.model_type} runs on the slower, padded path: {reason}.")
-            return PlainNetwork(model, self.dtype), adapter
-        return PackedNetwork(model, self.dtype), adapter
+    def _place(self, model: Any, matrix_type: torch.dtype, staying: Collection[int] = ()) -> None:
+        """Move the model to its device, with tables and vectors in fp32. `staying` are the ids of matrices to leave."""
+        embeddings = {id(layer.weight) for layer in model.modules() if isinstance(layer, torch.nn.Embedding)}
+        embeddings.add(id(model.get_input_embeddings().weight))
+        for parameter in model.parameters():
+            if id(parameter) not in staying or id(parameter) in embeddings:
+                table = id(parameter) in embeddings or parameter is model.get_output_embeddings().weight
+                dtype = matrix_type if parameter.ndim > 1 and not table else torch.float32
+                parameter.data = parameter.data.to(self.device, dtype)
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self.device, torch.float32 if buffer.is_floating_point() else None))
+
+    def _wrapped(self, model: Any, padded: bool) -> Network:
+        if self.why_unpackable:
+            say(f"{self.config.model_type} runs on the slower, padded path: {self.why_unpackable}.")
+        return (PlainNetwork if padded else PackedNetwork)(model, self.dtype)
 
     def _holding(self, file: str) -> ModelFiles:
         return self.files if not self.files.is_adapter or self.files.has(file) else self.files.base
@@ -120,6 +153,16 @@ class Loader:
         except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
             reason = " ".join(str(error).split())[:400]
             raise InputError(f"{self.files.location} cannot be loaded as a language model: {reason}") from error
+
+
+def _check_quantizable(model: Any, layers: Collection[str], precision: str) -> None:
+    weights = {id(model.get_submodule(name).weight) for name in layers}
+    weights |= {id(layer.weight) for layer in model.modules() if isinstance(layer, torch.nn.Embedding)}
+    if 4 * sum(each.numel() for each in model.parameters() if id(each) not in weights) > model.num_parameters():
+        raise InputError(
+            f"{precision} is for plain linear layers, and much of a {model.config.model_type} model is in others, such "
+            "as experts. Set precision to auto."
+        )
 
 
 @torch.no_grad()

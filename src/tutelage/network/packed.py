@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,19 +11,16 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutput
 
-from tutelage.network.attention.cache import Cache
 from tutelage.network.attention.interface import IMPLEMENTATION, Layout
 from tutelage.network.attention.spans import SpanLayout
-from tutelage.network.base import Chooser, Network
+from tutelage.network.base import Network
+from tutelage.network.cached import CachedDecoder
 from tutelage.network.families import is_t5
 from tutelage.network.forest import Branch, Forest, Run
 from tutelage.network.gated import swap_gating
 from tutelage.network.head import Head
-from tutelage.network.parts import cut
 from tutelage.network.positions import Positions
 from tutelage.network.rotary import swap_rotary
-
-PREFILL_TOKENS = {"cpu": 2048, "cuda": 16384, "mps": 4096}
 
 
 class PackedNetwork(Network):
@@ -34,7 +32,7 @@ class PackedNetwork(Network):
                 swap_gating(module)
             if hasattr(module, "config"):  # T5's stacks have their own copies of it
                 module.config._attn_implementation = IMPLEMENTATION
-        self._head, self._positions = Head(model), Positions(model)
+        self.head, self._positions = Head(model), Positions(model)
         layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
         self._last_mlp = getattr(layers[-1], "mlp", None) if layers else None
 
@@ -56,69 +54,43 @@ class PackedNetwork(Network):
         # Nothing from the last scored token on predicts anything.
         forest = Forest([Branch(branch.tokens[: branch.scored[-1]], branch.source) for branch in branches])
         wanted = [path[branch.scored - 1] for path, branch in zip(forest.paths, branches, strict=True)]
-        with self.arithmetic():
-            states, _ = self._run(forest, np.concatenate(wanted), *self._layouts(forest))
-            return self._head.logprobs(states, self.targets(branches))
-
-    @torch.no_grad()
-    def decode(self, prompts: Sequence[Branch], choose: Chooser, most_tokens: int) -> None:
-        own = Cache([len(prompt.tokens) for prompt in prompts], True, self.device)
-        sources = [len(prompt.source) for prompt in prompts if prompt.source is not None]
-        cross = Cache(sources, False, self.device) if sources else None
-        with self.arithmetic():
-            states, encoded = self._prefill(prompts, own, cross)
-            while True:
-                tokens, going_on = choose(self._head.logits(states))
-                if not going_on:
-                    return
-                if len(going_on) < len(tokens):
-                    rows = torch.tensor(going_on, device=self.device)
-                    tokens = tokens[rows]
-                    for cache in filter(None, (own, cross)):
-                        cache.keep(rows)
-                states = self._run_decoder(tokens, own.advance(), encoded, own, cross)
-
-    def _prefill(self, prompts: Sequence[Branch], own: Cache, cross: Cache | None) -> tuple[Tensor, Tensor | None]:
-        parts, row = [], 0
-        for part in cut(prompts, self.footprint, PREFILL_TOKENS[self.device.type]):
-            forest = Forest(part)
-            causal, across = self._layouts(forest)
-            causal = own.recording(causal, row, forest.paths)
-            if cross and across:
-                across = cross.recording(across, row, forest.source_paths)
-            states, encoded = self._run(forest, np.array([path[-1] for path in forest.paths]), causal, across)
-            parts.append(states)
-            row += len(part)
-        # Cross-attention projects whatever it is given; its real keys are cached, so one token will do.
-        return torch.cat(parts), None if encoded is None else encoded[:, :1]
-
-    def _layouts(self, forest: Forest) -> tuple[Layout, Layout | None]:
+        causal = SpanLayout(forest.decoder.spans, True, self.device)
         across = SpanLayout(forest.cross, False, self.device) if forest.cross else None
-        return SpanLayout(forest.decoder.spans, True, self.device), across
+        with self.arithmetic():
+            encoded = self.encode(forest.encoder) if across else None
+            states = self.states_at(np.concatenate(wanted), forest.decoder, encoded, causal, across)
+            return self.head.logprobs(states, self.targets(branches))
 
-    def _run(
-        self, forest: Forest, wanted: np.ndarray, causal: Layout, across: Layout | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The head's inputs at the flat positions `wanted`, and the encoder's output."""
-        encoded = self._run_encoder(forest.encoder) if across else None
-        tokens, positions = self.tensor(forest.decoder.tokens()), self.tensor(forest.decoder.positions())
+    @cached_property
+    def decoder(self) -> CachedDecoder:
+        return CachedDecoder(self)
+
+    def free_sampling_memory(self) -> None:
+        super().free_sampling_memory()
+        vars(self).pop("decoder", None)
+
+    def states_at(
+        self, wanted: np.ndarray, run: Run, encoded: Tensor | None, causal: Layout, across: Layout | None
+    ) -> Tensor:
+        """The head's inputs at the flat positions `wanted`."""
+        tokens, positions = self.tensor(run.tokens()), self.tensor(run.positions())
         with self._last_mlp_only_at(np.unique(wanted), len(tokens)):
-            states = self._run_decoder(tokens, positions, encoded, causal, across)
-        return states.index_select(0, self.tensor(wanted)), encoded
+            states = self.states(tokens, positions, encoded, causal, across)
+        return states.index_select(0, self.tensor(wanted))
 
-    def _run_encoder(self, run: Run) -> Tensor:
+    def encode(self, run: Run) -> Tensor:
         self._positions.current = self.tensor(run.positions())[None]
         layout = SpanLayout(run.spans, False, self.device)
         return self.model.get_encoder()(input_ids=self.tensor(run.tokens())[None], open_layout=layout)[0]
 
-    def _run_decoder(
+    def states(
         self, tokens: Tensor, positions: Tensor, encoded: Tensor | None, causal: Layout, across: Layout | None
     ) -> Tensor:
         self._positions.current = positions[None]
         inputs: dict[str, Any] = {"input_ids": tokens[None], "position_ids": positions[None]}
         if encoded is not None:
             inputs = {"decoder_input_ids": tokens[None], "encoder_outputs": BaseModelOutput(encoded)}
-        with self._head.withheld() as reached:
+        with self.head.withheld() as reached:
             self.model(**inputs, use_cache=False, causal_layout=causal, open_layout=across)
         return reached[0]
 

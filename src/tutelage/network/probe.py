@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tutelage.network.attention.interface import UnpackableError
+from tutelage.network.cached import Placed
 from tutelage.network.families import auto_class, quiet
 from tutelage.network.forest import Branch
 from tutelage.network.packed import PackedNetwork
@@ -93,15 +94,32 @@ def _compare(model: Any) -> None:
     plain = PlainNetwork(copy.deepcopy(model), torch.float32)
     expected = torch.stack([plain.logprobs([branch]) for branch in branches])
     packed = PackedNetwork(model, torch.float32)
-    decoded: list[Tensor] = []
-    endings = packed.targets(branches).view(len(branches), -1)
-
-    def follow_endings(logits: Tensor) -> tuple[Tensor, list[int]]:
-        chosen = endings[:, len(decoded)]
-        decoded.append(logits.log_softmax(-1).gather(1, chosen[:, None]))
-        return chosen, list(range(len(chosen))) if len(decoded) < endings.shape[1] else []
-
     scored = packed.logprobs(branches).view_as(expected)
-    packed.decode([Branch(branch.tokens[:-3], branch.source) for branch in branches], follow_endings, 3)
-    if not all(torch.allclose(found, expected, 0, _TOLERANCE) for found in (scored, torch.cat(decoded, 1))):
+    if not all(torch.allclose(found, expected, 0, _TOLERANCE) for found in (scored, _decoded(packed, branches))):
         raise UnpackableError("packed sequences gave other results than separate ones")
+
+
+def _decoded(network: PackedNetwork, branches: list[Branch]) -> Tensor:
+    """The scored tokens' log-probabilities from the prompts, a step that is recorded, and its replay."""
+    for layer in network.projections.values():
+        layer.prepare(network.device)
+        layer.drop_weight(network.device)
+    decoder, slots = network.decoder, np.arange(1, 1 + 32 * len(branches)).reshape(len(branches), 2, 16)
+    decoder.record_at = 1
+    decoder.reserve(slots.size + 1)
+    placed = [
+        Placed(
+            branch,
+            own[: branch.scored[0]],
+            0,
+            other[: 0 if branch.source is None else len(branch.source)],
+            branch.source is not None,
+        )
+        for branch, (own, other) in zip(branches, slots, strict=True)
+    ]
+    endings, sources = network.targets(branches).view(len(branches), -1), [each.source_slots for each in placed]
+    logits = [decoder.prefill(placed)]
+    for step in (1, 2):
+        paths = [own[: len(each.slots) + step] for each, (own, _) in zip(placed, slots, strict=True)]
+        logits.append(decoder.step(endings[:, step - 1].tolist(), paths, sources).clone())
+    return torch.stack(logits, 1).log_softmax(2).gather(2, endings[..., None])[..., 0]

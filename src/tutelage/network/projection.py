@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from tutelage.network.products import Product, prepare_product
+
 # A cheap function, and tensors that are kept anyway, which give a layer's input again so that it need not be kept.
 Remake = tuple[Callable[..., Tensor], tuple[Tensor, ...]]
 
@@ -34,11 +36,30 @@ class Projection(nn.Module):
         self.low_rank: LowRank | None = None
         self.adds_gradient_at_once = False  # where autograd would wait for the weight's other uses
         self._rounded: Tensor | None = None
+        self.prepared: Product | None = None  # serves wherever no gradient is wanted
+        self.has_weight = True
 
     def forget_derived_weights(self) -> None:
-        self._rounded = None
+        self._rounded = self.prepared = None
+
+    @torch.no_grad()
+    def prepare(self, device: torch.device, bits: int | None = None) -> None:
+        """Make the copy that sampling multiplies by, with the update merged in fp32."""
+        weight = (self.weight.t() if self.transposed else self.weight).to(device)
+        if update := self.low_rank:
+            weight = torch.addmm(weight.float(), update.up, update.down, alpha=update.scale)
+        self.prepared = prepare_product(weight.detach(), self.bias, self.dtype, bits)
+
+    def drop_weight(self, device: torch.device) -> None:
+        """Keep only the prepared copy. Some models ask a weight for its type and shape."""
+        nothing = torch.full((), torch.nan, dtype=self.dtype, device=device)
+        self.weight = nn.Parameter(nothing.expand_as(self.weight), requires_grad=False)
+        self.has_weight = False
 
     def forward(self, inputs: Tensor, remake: Remake | None = None) -> Tensor:
+        if self.prepared and not (self.has_weight and torch.is_grad_enabled()):
+            outputs = self.prepared(inputs.reshape(-1, self.in_features).to(self.dtype))
+            return outputs.view(*inputs.shape[:-1], self.out_features)
         weight = self.weight.t() if self.transposed else self.weight
         if weight.dtype != self.dtype and self._rounded is None:
             self._rounded = weight.detach().to(self.dtype)

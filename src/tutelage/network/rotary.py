@@ -9,6 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tutelage.network.kernels.launch import DTYPES, as_array, launch, share_threads
+from tutelage.network.kernels.rows import rotate
+from tutelage.network.kernels.simd import LANES
+
 _NAME = "apply_rotary_pos_emb"
 
 
@@ -43,6 +47,12 @@ def _rotate_both(theirs: Callable[..., Any], query: Tensor, key: Tensor, cos: Te
 
 
 def _rotated(states: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    by_token = states[0].transpose(0, 1)
+    if states.is_cpu and states.dtype in DTYPES and by_token.is_contiguous() and not states.shape[-1] % (2 * LANES):
+        out = torch.empty_like(by_token)
+        share_threads()
+        launch(rotate, *map(as_array, (out, by_token, cos.contiguous(), sin.contiguous())), float(direction))
+        return out.transpose(0, 1)[None]
     result = states * cos
     (first, second), sin = states.chunk(2, -1), sin.chunk(2, -1)[0]
     result[..., : first.shape[-1]].addcmul_(second, sin, value=-direction)

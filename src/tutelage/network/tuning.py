@@ -14,6 +14,7 @@ from tutelage.errors import InputError, did_you_mean
 from tutelage.network.adapters import ADAPTER_WEIGHTS, factor_keys, rows_key, write_adapter
 from tutelage.network.base import Network
 from tutelage.network.families import quiet
+from tutelage.network.layers import bypassed
 from tutelage.network.loading import Loader
 from tutelage.network.projection import LowRank
 from tutelage.options import FinetuneOptions
@@ -82,7 +83,7 @@ class LoraTuning:
         model, projections = self.network.model, self.network.projections
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         self._updates: dict[str, LowRank] = {}
-        layers = [name for name, layer in projections.items() if layer is not head and not _bypassed(model, name)]
+        layers = [name for name, layer in projections.items() if layer is not head and not bypassed(model, name)]
         for name in _targets(layers, options.lora_targets):
             layer = projections[name]
             update = LowRank(layer.in_features, layer.out_features, self._rank, self._scale, options.dropout)
@@ -151,12 +152,6 @@ class _TokenRows(nn.Module):
 
     def forward(self, table: Tensor) -> Tensor:
         return table.index_copy(0, self.ids, self.values)
-
-
-def _bypassed(model: nn.Module, layer: str) -> bool:
-    """Mamba's kernels read these weights directly, so an adapter on them would be skipped, and PEFT refuses it."""
-    parent, _, name = layer.rpartition(".")
-    return name in ("out_proj", "dt_proj") and hasattr(model.get_submodule(parent), "conv1d")
 
 
 def _is_rate(value: Any) -> bool:

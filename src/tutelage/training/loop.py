@@ -17,7 +17,7 @@ from tutelage.options import FinetuneOptions
 from tutelage.progress import Progress, say
 from tutelage.store.runs import resumable_step
 from tutelage.training.checkpoints import Checkpoints, State
-from tutelage.training.memory import MemoryPlan
+from tutelage.training.memory import MemoryPlan, footprint
 from tutelage.training.optimizer import Optimizer
 from tutelage.training.settings import Settings
 from tutelage.training.stage import Stage, Unit, Update
@@ -134,7 +134,7 @@ class Loop:
                     break
                 for name, share in shares.items():
                     means[name] += share
-                tokens += self._network.footprint([branch for unit in units for branch in unit])
+                tokens += footprint(self._network, units)
             else:
                 return {name: float(mean) for name, mean in means.items()}, tokens
 
@@ -164,7 +164,9 @@ class Loop:
         loss = sum(self._accumulate(validation.update)[0].values())
         if not math.isfinite(loss):
             raise self._diverged(f"the validation loss is {loss}")
-        return {"eval_loss": loss, **(validation.benchmark() if validation.benchmark else {})}
+        scores = validation.benchmark() if validation.benchmark else {}
+        self._network.free_sampling_memory()
+        return {"eval_loss": loss, **scores}
 
     def _keep_score(self, validation: Validation) -> dict[str, float]:
         state, scores = self._state, self._validate(validation)

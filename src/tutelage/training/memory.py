@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,6 @@ from tutelage.errors import RunError
 from tutelage.network import hardware
 from tutelage.network.base import Network
 from tutelage.network.forest import Branch
-from tutelage.network.head import CHUNK_LOGITS
 from tutelage.network.parts import cut
 from tutelage.training.stage import Unit
 
@@ -22,6 +22,10 @@ _CURE = "Lower max_length, or use algo='lora' or a smaller model."
 _TRIAL_LENGTHS = (4, 12)
 
 
+def footprint(network: Network, units: Sequence[Unit]) -> int:
+    return network.footprint([branch for unit in units for branch in unit])
+
+
 @dataclass(frozen=True)
 class MemoryPlan:
     preferred_tokens: int
@@ -30,15 +34,11 @@ class MemoryPlan:
 
     def micro_batches(self, network: Network, units: Sequence[Unit]) -> list[Sequence[Unit]]:
         ordered = sorted(units, key=lambda unit: network.packing_order(unit[0]))
-
-        def footprint(part: Sequence[Unit]) -> int:
-            return network.footprint([branch for unit in part for branch in unit])
-
-        return cut(ordered, footprint, self.preferred_tokens, self.most_tokens)
+        return cut(ordered, partial(footprint, network), self.preferred_tokens, self.most_tokens)
 
     def tightened(self, network: Network, units: Sequence[Unit]) -> "MemoryPlan":
         """After an accelerator has run out of memory on the micro-batch `units`."""
-        tokens = network.footprint([branch for unit in units for branch in unit])
+        tokens = footprint(network, units)
         if len(units) > 1:
             return MemoryPlan(tokens * 3 // 4, tokens * 3 // 4, self.recompute)
         if self.recompute:
@@ -53,7 +53,7 @@ def plan_memory(network: Network, longest_unit: int) -> MemoryPlan:
     trained = [parameter.numel() for parameter in network.trainable().values()]
     rounded = 0 if network.dtype == torch.float32 else 2 * sum(trained)
     # Gradients and Adam's two moments, one gradient on its way to being summed, and a chunk of logits with its own.
-    fixed = 12 * sum(trained) + rounded + 4 * max(trained) + 12 * CHUNK_LOGITS[device.type]
+    fixed = 12 * sum(trained) + rounded + 4 * max(trained) + 12 * hardware.SIZES[device.type].logits
     room = hardware.free_memory(device) * _USABLE - fixed
 
     config = network.model.config.get_text_config()

@@ -1,80 +1,61 @@
-"""Keys and values kept for decoding, in which each new token is a child of everything its row has seen."""
+"""Keys and values kept for decoding. Each token has one slot, however many sequences see it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from tutelage.network.attention.interface import Layout, Scoring
-from tutelage.network.attention.padded import attend
-from tutelage.network.forest import Ids
-
-_GROWTH = 32
+from tutelage.network import hardware
+from tutelage.network.attention.interface import Scoring
+from tutelage.network.attention.tiled import in_lanes
 
 
 class Cache:
-    """One kind of attention's keys and values. Rows end in the same column, so a distance is the same in all."""
+    """A slot holds either a decoder's token or an encoder's, so a layer's two kinds of attention share its tensors."""
 
-    def __init__(self, lengths: Sequence[int], causal: bool, device: torch.device) -> None:
-        self._causal = causal
-        self._width = max(lengths)
-        self._starts = self._width - torch.tensor(lengths, device=device)
-        self._keys: dict[nn.Module, Tensor] = {}  # each [rows, heads, columns, width]
-        self._values: dict[nn.Module, Tensor] = {}
+    def __init__(self) -> None:
+        self.slots = 0
+        self._depths: dict[bool, dict[nn.Module, int]] = {True: {}, False: {}}
+        self._layers: list[list[Tensor]] = []  # keys and values, each [slots, heads, width]
 
-    def recording(self, layout: Layout, first_row: int, paths: Sequence[Ids]) -> Layout:
-        """`layout`, with the keys and values along each path also copied to a row here."""
-        rows = np.repeat(np.arange(first_row, first_row + len(paths)), [len(path) for path in paths])
-        columns = np.concatenate([np.arange(self._width - len(path), self._width) for path in paths])
-        indices = torch.from_numpy(np.stack([rows, columns, np.concatenate(paths)])).to(self._starts.device)
-        return _Recording(self, layout, *indices)
+    def grow(self, slots: int) -> None:
+        for layer in self._layers:
+            for index, old in enumerate(layer):
+                new = self._allocate(slots, old)
+                new[: len(old)] = old
+                layer[index] = new
+        self.slots = slots
 
-    def write(self, layer: nn.Module, rows: Tensor | slice, columns: Tensor | int, key: Tensor, value: Tensor) -> None:
-        for store, states in ((self._keys, key.to(value.dtype)), (self._values, value)):
-            if layer not in store:
-                store[layer] = states.new_zeros(len(self._starts), states.shape[1], self._width, states.shape[2])
-            elif store[layer].shape[2] < self._width:
-                store[layer] = functional.pad(store[layer], (0, 0, 0, max(_GROWTH, self._width // 8)))
-            store[layer][rows, :, columns] = states
+    def of(self, layer: nn.Module, causal: bool, like: Tensor) -> list[Tensor]:
+        depths = self._depths[causal]
+        depth = depths.setdefault(layer, len(depths))
+        if depth == len(self._layers):
+            self._layers.append([self._allocate(self.slots, like) for _ in range(2)])
+        return self._layers[depth]
 
-    def advance(self) -> Tensor:
-        """Make room for one more token in each row, and return its position."""
-        self._width += 1
-        return self._width - 1 - self._starts
+    @staticmethod
+    def _allocate(slots: int, like: Tensor) -> Tensor:
+        return hardware.lasting_zeros((slots, *like.shape[1:]), like.dtype, like.device)
 
-    def keep(self, rows: Tensor) -> None:
-        """Only the rows that change place are copied."""
-        moved = (rows != torch.arange(len(rows), device=rows.device)).nonzero().flatten()
-        self._starts = self._starts[rows]
-        unused = int(self._starts.min())
-        self._starts, self._width = self._starts - unused, self._width - unused
-        for store in (self._keys, self._values):
-            for layer, states in store.items():
-                states.index_copy_(0, moved, states.index_select(0, rows[moved]))
-                store[layer] = states[: len(rows), :, unused:]
 
-    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        first = 0
-        if self._causal:
-            self.write(layer, slice(None), self._width - 1, key, value)
-            first = max(0, self._width - scoring.window) if scoring.window else 0
-        keys, values = (store[layer][:, :, first : self._width] for store in (self._keys, self._values))
-        visible = torch.arange(first, self._width, device=query.device) >= self._starts[:, None, None, None]
-        bias = scoring.bias(self._width - 1)[:, None, self._width - 1 :].flip(2)[..., first:] if scoring.bias else None
-        return attend(query[:, :, None].to(values.dtype), keys, values, visible, bias, scoring)[:, :, 0]
+class Reader(Protocol):
+    def attend(
+        self, layer: nn.Module, query: Tensor, new: list[Tensor], cached: list[Tensor], scoring: Scoring
+    ) -> Tensor:
+        """Store the `new` keys and values that it has slots for, and attend over those `cached`."""
 
 
 @dataclass
-class _Recording:
+class CachedLayout:
     cache: Cache
-    layout: Layout
-    rows: Tensor
-    columns: Tensor
-    positions: Tensor
+    causal: bool
+    reader: Reader
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        self.cache.write(layer, self.rows, self.columns, key[self.positions], value[self.positions])
-        return self.layout.attend(layer, query, key, value, scoring)
+        width, dtype = value.shape[-1], value.dtype
+        states = [each.to(dtype) for each in (query, key, value)]
+        query, *new = in_lanes(*states) if value.is_cpu else states
+        with torch.autocast(value.device.type, enabled=False):
+            output = self.reader.attend(layer, query, new, self.cache.of(layer, self.causal, new[0]), scoring)
+        return output[..., :width].to(dtype)

@@ -16,6 +16,18 @@ from tutelage.network.kernels.launch import DTYPES, as_array, share_threads
 from tutelage.network.kernels.simd import LANES
 
 
+def in_lanes(*tensors: Tensor) -> list[Tensor]:
+    """As the kernels take them: contiguous, and filled with zeros to one width that is a multiple of LANES."""
+    width = math.ceil(max(states.shape[-1] for states in tensors) / LANES) * LANES
+
+    def prepared(states: Tensor) -> Tensor:
+        states = states if states.dtype in DTYPES else states.float()
+        missing = width - states.shape[-1]
+        return (functional.pad(states, (0, missing)) if missing else states).contiguous()
+
+    return list(map(prepared, tensors))
+
+
 class TiledSpans:
     def __init__(self, spans: Sequence[Span], causal: bool) -> None:
         ends = np.cumsum([len(span.keys) for span in spans])
@@ -24,17 +36,10 @@ class TiledSpans:
         self._arrays = np.array(table), np.concatenate([span.keys for span in spans]), np.arange(spans[-1].stop)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-        width = math.ceil(max(query.shape[-1], value.shape[-1]) / LANES) * LANES
-
-        def prepared(states: Tensor) -> Tensor:
-            states = states if states.dtype in DTYPES else states.float()
-            missing = width - states.shape[-1]
-            return (functional.pad(states, (0, missing)) if missing else states).contiguous()
-
         # A tile's unused lanes read a little past the longest distance.
         bias = scoring.bias(self._longest + LANES).float() if scoring.bias else torch.empty(query.shape[1], 0)
-        output = _Attention.apply(prepared(query), prepared(key), prepared(value), bias, self, scoring)
-        return (output[..., : value.shape[-1]] if value.shape[-1] < width else output).to(value.dtype)
+        output = _Attention.apply(*in_lanes(query, key, value), bias, self, scoring)
+        return (output[..., : value.shape[-1]] if value.shape[-1] < output.shape[-1] else output).to(value.dtype)
 
     def launch(
         self, inputs: Sequence[Tensor], scoring: Scoring, grad: Tensor, sums: Sequence[Tensor], backward: bool

@@ -18,48 +18,12 @@ from tutelage.network.kernels.simd import (
     load,
     multiply_add,
     repeated,
-    repeated_from,
     store,
 )
-
-_ROWS = 4  # of a product that stay in registers together
-_HIDDEN = -1e30  # finite, so that a lane past the last query gives no NaN
-_compiled = njit(_nrt=False)  # borrowed arrays need no reference counts
+from tutelage.network.kernels.tiles import HIDDEN, ROWS, compiled, gather, product, scratch, squashed
 
 
-@_compiled
-def _product(out: Any, left: Any, row_step: int, inner_step: int, right: Any, rows: int, inner: int, add: bool) -> None:
-    """out[:rows] (+)= left @ right[:inner], up to the next multiple of _ROWS. The steps say how `left` is read."""
-    width = right.shape[1]
-    for row in range(0, rows, _ROWS):
-        for column in range(0, width, LANES):
-            to, at = row * width + column, row * row_step
-            first = second = third = fourth = repeated(0)
-            if add:
-                first, second = load(out, to), load(out, to + width)
-                third, fourth = load(out, to + 2 * width), load(out, to + 3 * width)
-            for index in range(inner):
-                factor = load(right, index * width + column)
-                first = multiply_add(repeated_from(left, at), factor, first)
-                second = multiply_add(repeated_from(left, at + row_step), factor, second)
-                third = multiply_add(repeated_from(left, at + 2 * row_step), factor, third)
-                fourth = multiply_add(repeated_from(left, at + 3 * row_step), factor, fourth)
-                at += inner_step
-            store(out, to, first)
-            store(out, to + width, second)
-            store(out, to + 2 * width, third)
-            store(out, to + 3 * width, fourth)
-
-
-@_compiled
-def _gather(rows: Any, states: Any, head: int, tokens: Any) -> None:
-    heads, width = states.shape[1:]
-    for row in range(len(tokens)):
-        for column in range(0, width, LANES):
-            store(rows, row * width + column, load(states, (tokens[row] * heads + head) * width + column))
-
-
-@_compiled
+@compiled
 def _scatter(states: Any, head: int, tokens: Any, rows: Any, scale: float, add: bool) -> None:
     heads, width = states.shape[1:]
     for row in range(len(tokens)):
@@ -72,10 +36,10 @@ def _scatter(states: Any, head: int, tokens: Any, rows: Any, scale: float, add: 
             )
 
 
-@_compiled
+@compiled
 def _read_tile(rows: Any, columns: Any, states: Any, head: int, tokens: Any) -> None:
     """A tile's vectors both ways round, with zeros after the last."""
-    _gather(rows, states, head, tokens)
+    gather(rows, states, head, tokens)
     for at in range(len(tokens) * rows.shape[1], rows.size, LANES):
         store(rows, at, repeated(0))
     for column in range(rows.shape[1]):
@@ -83,22 +47,22 @@ def _read_tile(rows: Any, columns: Any, states: Any, head: int, tokens: Any) -> 
             columns[column, row] = rows[row, column]
 
 
-@_compiled
+@compiled
 def _softmax(scores: Any, slopes: Any, count: int, distance: int, bias: Any, rules: Any) -> None:
     """Scores to weights, in place. `distance` is from the first key to the tile's first query."""
     causal, window, scale, cap = rules
-    highest, total = repeated(_HIDDEN), repeated(0)
+    highest, total = repeated(HIDDEN), repeated(0)
     for key in range(count):
         score = load(scores, key * LANES) * scale
         if cap:
-            squashed = 1.0 - 2.0 / (exp(score * (2 / cap)) + 1.0)
-            store(slopes, key * LANES, 1.0 - squashed * squashed)
-            score = squashed * cap
+            share = squashed(score, cap)
+            store(slopes, key * LANES, 1.0 - share * share)
+            score = share * cap
         if len(bias):
             score = score + load(bias, len(bias) // 2 + distance - key)
         if causal and (key > distance or distance - key + LANES > window):
             apart = lane_numbers() + (distance - key)
-            score = if_less(apart, 0, _HIDDEN, if_less(apart, window, score, _HIDDEN))
+            score = if_less(apart, 0, HIDDEN, if_less(apart, window, score, HIDDEN))
         highest = if_less(highest, score, score, highest)
         store(scores, key * LANES, score)
     for at in range(0, count * LANES, LANES):
@@ -110,7 +74,7 @@ def _softmax(scores: Any, slopes: Any, count: int, distance: int, bias: Any, rul
         store(scores, at, load(scores, at) * share)
 
 
-@_compiled
+@compiled
 def _softmax_backward(
     d_scores: Any, weights: Any, slopes: Any, count: int, distance: int, d_bias: Any, cap: float
 ) -> None:
@@ -123,17 +87,9 @@ def _softmax_backward(
             at = len(d_bias) // 2 + distance - key
             store(d_bias, at, load(d_bias, at) + d_score)
         store(d_scores, key * LANES, d_score * load(slopes, key * LANES) if cap else d_score)
-    for at in range(count * LANES, (count + _ROWS) * LANES, LANES):  # products read up to a multiple of _ROWS
+    for at in range(count * LANES, (count + ROWS) * LANES, LANES):  # products read up to a multiple of ROWS
         store(weights, at, repeated(0))
         store(d_scores, at, repeated(0))
-
-
-@njit
-def _scratch(rows: int, width: int) -> Any:
-    """Zeros that start on a cache line."""
-    memory = np.zeros(rows * width + 16, np.float32)
-    start = -np.intp(memory.ctypes.data) % 64 // 4
-    return memory[start : start + rows * width].reshape(rows, width)
 
 
 @njit
@@ -153,37 +109,37 @@ def _one_head(
     (query, key, value, bias), (spans, key_tokens, tokens, longest) = inputs, layout
     d_key, d_value, d_bias = sums
     causal, window, scale, cap = rules
-    group, width, room = head // (query.shape[1] // key.shape[1]), query.shape[2], longest + 2 * _ROWS
-    keys, values = _scratch(room, width), _scratch(room, width)
-    d_keys, d_values = _scratch(room * backward, width), _scratch(room * backward, width)
-    weights, d_scores, slopes = _scratch(room, LANES), _scratch(room, LANES), _scratch(room, LANES)
-    queries, d_outputs, result = _scratch(LANES, width), _scratch(LANES, width), _scratch(LANES, width)
-    columns, add, replace = _scratch(width, LANES), np.bool_(True), np.bool_(False)
+    group, width, room = head // (query.shape[1] // key.shape[1]), query.shape[2], longest + 2 * ROWS
+    keys, values = scratch(room, width), scratch(room, width)
+    d_keys, d_values = scratch(room * backward, width), scratch(room * backward, width)
+    weights, d_scores, slopes = scratch(room, LANES), scratch(room, LANES), scratch(room, LANES)
+    queries, d_outputs, result = scratch(LANES, width), scratch(LANES, width), scratch(LANES, width)
+    columns, add, replace = scratch(width, LANES), np.bool_(True), np.bool_(False)
     one, lanes = np.intp(1), np.intp(LANES)  # as literals, each would compile its own copy of a function
     for span in range(len(spans)):
         start, stop, seen = spans[span, 0], spans[span, 1], key_tokens[spans[span, 2] : spans[span, 3]]
         own = range(start + (span + part) % parts * LANES, stop, parts * LANES)
         if not len(own):
             continue
-        _gather(keys, key, group, seen)
-        _gather(values, value, group, seen)
+        gather(keys, key, group, seen)
+        gather(values, value, group, seen)
         for first in own:
             tile, position = tokens[first : min(first + LANES, stop)], len(seen) - (stop - first)
             low = max(0, position - window + 1) if causal else 0
             count = (position + len(tile) if causal else len(seen)) - low
             _read_tile(queries, columns, query, head, tile)
-            _product(weights, keys[low:], width, one, columns, count, width, replace)
+            product(weights, keys[low:], width, one, columns, count, width, replace)
             _softmax(weights, slopes, count, position - low, bias[head], rules)
             if not backward:
-                _product(result, weights, one, lanes, values[low:], len(tile), count, replace)
+                product(result, weights, one, lanes, values[low:], len(tile), count, replace)
                 _scatter(out, head, tile, result, 1.0, replace)
                 continue
             _read_tile(d_outputs, columns, grad, head, tile)
-            _product(d_scores, values[low:], width, one, columns, count, width, replace)
+            product(d_scores, values[low:], width, one, columns, count, width, replace)
             _softmax_backward(d_scores, weights, slopes, count, position - low, d_bias[part, head], cap)
-            _product(d_values[low:], weights, lanes, one, d_outputs, count, len(tile), add)
-            _product(d_keys[low:], d_scores, lanes, one, queries, count, len(tile), add)
-            _product(result, d_scores, one, lanes, keys[low:], len(tile), count, replace)
+            product(d_values[low:], weights, lanes, one, d_outputs, count, len(tile), add)
+            product(d_keys[low:], d_scores, lanes, one, queries, count, len(tile), add)
+            product(result, d_scores, one, lanes, keys[low:], len(tile), count, replace)
             _scatter(out, head, tile, result, scale, replace)
         if backward:
             _scatter(d_key[part], head, seen, d_keys, scale, add)

@@ -1,0 +1,45 @@
+"""What the engines have in common."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+import torch
+
+from tutelage.engines.choosing import Chooser, Search
+from tutelage.engines.requests import Request
+from tutelage.errors import RunError
+from tutelage.network import hardware
+from tutelage.network.base import Network
+
+CACHE_SHARE = 0.5  # of the free memory
+
+
+class Engine(Protocol):
+    def run(self, windows: Iterable[Sequence[Request]], chooser: Chooser, scale: float = 1) -> Iterator[list[Search]]:
+        """After each step, the searches that took it. Requests within a window run in the order that suits.
+
+        `scale` multiplies the rows that run together.
+        """
+
+
+def most_rows(network: Network, scale: float) -> int:
+    return max(1, int(hardware.SIZES[network.device.type].rows * scale))
+
+
+def spare_tokens(network: Network) -> int:
+    """How many more tokens' keys and values there is memory for."""
+    return int(CACHE_SHARE * hardware.free_memory(network.device) / network.cache_bytes_per_token())
+
+
+@contextmanager
+def working(network: Network) -> Iterator[None]:
+    """Around a step, and not a whole run, so that none of it reaches the caller between steps."""
+    try:
+        with network.sampling():
+            yield
+    except torch.OutOfMemoryError:
+        raise RunError(
+            f"The {network.device} ran out of memory. Lower max_tokens, or use inference with a negative "
+            "batch_size_multiplier_log2."
+        ) from None

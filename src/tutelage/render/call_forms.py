@@ -15,7 +15,7 @@ Call = tuple[str, dict[str, Any]]  # a name and arguments
 
 NAME, KEY, VALUE = "Nprobe", "Kprobe", "Vprobe"
 
-_NAME = re.compile(r"[\w.:/-]*")
+_NAME = re.compile(r"(?:[\w./-]|:(?=\w|\Z))*")  # A colon may be part of a name, or end it.
 _KEY = re.compile(r'[^<>"\n]*')
 
 

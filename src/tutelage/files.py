@@ -1,5 +1,6 @@
 """Where results go, and writing them so that a crash or a full disk leaves no half of one."""
 
+import glob
 import os
 import re
 import shutil
@@ -56,7 +57,17 @@ def atomic(path: Path) -> Iterator[Path]:
                     os.fsync(handle.fileno())
             scratch.replace(path)
         finally:
-            if scratch.is_dir():
-                shutil.rmtree(scratch)
-            else:
-                scratch.unlink(missing_ok=True)
+            _remove(scratch)
+
+
+def remove_scratch(path: Path) -> None:
+    """Remove what `atomic(path)` left when it was killed. Nothing else may be writing `path`."""
+    for scratch in path.parent.glob(f".{'[0-9a-f]' * 8}-{glob.escape(path.name)}"):
+        _remove(scratch)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,6 +1,6 @@
 """Users' rows: reading them from anywhere, understanding their shape, and writing them out."""
 
-from tutelage.data.data import Data, DataSource, as_data, save_named
+from tutelage.data.data import Data, DataSource, as_data, open_named, save_named
 from tutelage.data.examples import Conversation
 from tutelage.data.saved import saved_identity
 from tutelage.data.writers import check_writable, write_rows
@@ -11,6 +11,7 @@ __all__ = [
     "DataSource",
     "as_data",
     "check_writable",
+    "open_named",
     "save_named",
     "saved_identity",
     "write_rows",

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args, overload
 
 import xxhash
 
-from tutelage.data import draws, examples, saved, sources
+from tutelage.data import answers, draws, examples, saved, sources
 from tutelage.data.distillation import spread_answers
 from tutelage.data.examples import Conversation, Example
 from tutelage.data.folders import NO_SPLIT, SPLIT_NAMES, split_for
@@ -23,6 +23,7 @@ from tutelage.data.tables import Chain, Row, Selection, Spool, Table, derive
 from tutelage.data.values import RowError, to_canonical_json
 from tutelage.data.writers import write_rows
 from tutelage.errors import InputError
+from tutelage.progress import say
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -147,6 +148,21 @@ class Data:
             )
         return self._conversations(examples.read_prompt)
 
+    def openings(self) -> Iterator[Conversation]:
+        """What a model goes on from: `prompts`, or for plain text each row's text."""
+        if self.data_type != "pretrain":
+            return self.prompts()
+        return (self._conversation(*found) for found in self._read(examples.read_example))
+
+    def answered(self) -> Iterator[tuple[Conversation, answers.Answers]]:
+        """Each row's opening, and the answer to score: its `predict`, which may be several, else its own, if any."""
+        for index, row, example in self._read(answers.read_answered):
+            yield self._conversation(index, row, example), example["answers"]
+
+    def say_what_is_scored(self) -> None:
+        if notice := answers.notice(self._layout):
+            say(notice)
+
     def understood(self) -> Iterator[Example]:
         """Each row in the normal form of its type, which needs no mapping to be read again."""
         return (example for _, _, example in self._read(examples.read_for_training))
@@ -208,6 +224,8 @@ class Data:
     def transform(self, fn: Callable[[Row], Row | None], result_data_name: str | None = None) -> "Data":
         """The rows that `fn` returns, without those for which it returns None. With a name, they are saved."""
         is_name_used = result_data_name is not None and saved.rows_path(result_data_name).exists()
+        if result_data_name is not None and not is_name_used:
+            saved.refuse_unfinished(result_data_name)
         changed = enumerate(map(fn, self))
         result = self._with_table(derive(self._table, (pair for pair in changed if pair[1] is not None)))
         if len(result) and (gone := set(self._table.columns) - set(result._table.columns)):
@@ -218,7 +236,7 @@ class Data:
             result._declared_type = None if stale else self._declared_type
         if result_data_name is None:
             return self._carry_splits(result, "transform", fn)
-        named = Data(sources.saved_source(result_data_name)) if is_name_used else None
+        named = open_named(result_data_name) if is_name_used else None
         named = named or save_named(result_data_name, result, fields=result.fields)
         named._declared_type = result._declared_type
         if is_name_used and named.fingerprint() != result.fingerprint():
@@ -317,9 +335,16 @@ class Data:
                 raise InputError(f"{self._table.where(index)}: {error}") from None
 
     def _conversations(self, read: Callable[[Layout, Row], Example]) -> Iterator[Conversation]:
-        for index, row, example in self._read(read):
-            tools, reference, calls = map(example.get, ("tools", "reference", "tool_calls"))
-            yield Conversation(example["messages"], tools, reference, row, self._table.where(index), calls)
+        return (self._conversation(*found) for found in self._read(read))
+
+    def _conversation(self, index: int, row: Row, example: Example) -> Conversation:
+        where = self._table.where(index)
+        if "text" in example:
+            if not example["text"]:
+                raise InputError(f"{where}: the text is empty. Fill it in, or leave the row out.")
+            return Conversation([{"role": "user", "content": example["text"]}], None, None, row, where, continued=True)
+        tools, reference, calls = map(example.get, ("tools", "reference", "tool_calls"))
+        return Conversation(example["messages"], tools, reference, row, where, calls)
 
     def _with_table(self, table: Table) -> "Data":
         result = copy.copy(self)
@@ -351,6 +376,11 @@ def save_named(
 ) -> Data:
     """Save rows, replacing any under `name`, so that `Data(name)` opens them with the mapping `fields`."""
     saved.write(name, rows, fields, identity)
+    return open_named(name)
+
+
+def open_named(name: str) -> Data:
+    """Saved data, even where a file or folder has the same name."""
     return Data(sources.saved_source(name))
 
 

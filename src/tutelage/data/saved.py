@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from tutelage.data.journal import journal_path
 from tutelage.data.tables import Row
 from tutelage.data.writers import write_json_lines
 from tutelage.errors import InputError
@@ -29,13 +30,25 @@ def exists(name: str) -> bool:
         return False
 
 
+def refuse_unfinished(name: str) -> None:
+    try:
+        journal = journal_path(rows_path(name))
+    except InputError:
+        return
+    if journal.is_file():
+        raise InputError(
+            f"The inference that saves {name!r} has not finished. Run the same call again to resume it, or delete "
+            f"{journal} to give it up."
+        )
+
+
 def names() -> list[str]:
     return sorted(path.stem for path in _folder().glob("[!.]*.jsonl"))
 
 
 def manifest(name: str) -> dict[str, Any]:
     """Empty for rows that were put in the folder by other means."""
-    path = rows_path(name).with_suffix(".manifest")
+    path = manifest_path(name)
     try:
         content = json.loads(path.read_bytes())
         is_newer = content["format_version"] > FORMAT_VERSION
@@ -48,6 +61,10 @@ def manifest(name: str) -> dict[str, Any]:
     return content
 
 
+def manifest_path(name: str) -> Path:
+    return rows_path(name).with_suffix(".manifest")
+
+
 def saved_identity(name: str) -> dict[str, Any] | None:
     """What the data under `name` was made from: None if the name is free, empty if that was not recorded."""
     return (manifest(name).get("identity") or {}) if rows_path(name).exists() else None
@@ -57,11 +74,10 @@ def write(name: str, rows: Iterable[Row], fields: dict[str, str], identity: dict
     path, remaining = rows_path(name), iter(rows)
     if (first := next(remaining, None)) is None:
         raise InputError(f"There are no rows to save as {name!r}.")
-    manifest_path = path.with_suffix(".manifest")
     content = {"format_version": FORMAT_VERSION, "fields": fields, "identity": identity}
-    with atomic(manifest_path) as new_manifest:
+    with atomic(manifest_path(name)) as new_manifest:
         new_manifest.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
         with atomic(path) as new_rows:
             write_json_lines(chain([first], remaining), new_rows)
             # A crash between the two renames must not leave the old identity vouching for the new rows.
-            manifest_path.unlink(missing_ok=True)
+            manifest_path(name).unlink(missing_ok=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 from tutelage.data import saved
 from tutelage.data.folders import NO_SPLIT, SPLIT_NAMES, files_by_split, read_files, split_for
+from tutelage.data.journal import journal_path
 from tutelage.data.readers import READERS, read_file, read_memory
 from tutelage.data.tables import DatasetTable, Table
 from tutelage.errors import InputError, did_you_mean
@@ -73,6 +74,8 @@ def _find(name: str) -> Source:
         return _at_path(path)
     if is_saved:
         return saved_source(name)
+    saved.refuse_unfinished(name)
+    _refuse_unfinished_file(path)
     on_hub = _HUB_NAME.fullmatch(name)
     if on_hub and path.suffix.lower() not in _FILE_SUFFIXES and not path.parent.is_dir():
         return _on_hub(name, on_hub["repo"], on_hub["subset"])
@@ -90,6 +93,7 @@ def saved_source(name: str) -> Source:
 
 def _at_path(path: Path) -> Source:
     if not path.exists():
+        _refuse_unfinished_file(path)
         raise InputError(f"There is no file or folder {path}.{did_you_mean(str(path), _neighbours(path))}")
     if not path.is_dir():
         return Source(str(path), {NO_SPLIT: partial(read_file, path, path.name)})
@@ -109,6 +113,11 @@ def _at_path(path: Path) -> Source:
         {split: partial(read_files, folder, members) for split, members in files.items()},
         paths=[folder / file for members in files.values() for file in members],
     )
+
+
+def _refuse_unfinished_file(path: Path) -> None:
+    if os.path.isfile(journal_path(path)):
+        raise InputError(f"The inference that writes {path} has not finished. Run the same command again to resume it.")
 
 
 def _neighbours(path: Path) -> list[str]:

@@ -1,7 +1,9 @@
 """Rows to a file, in the format that its suffix names."""
 
 import csv
+import filecmp
 import os
+import tempfile
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
@@ -12,7 +14,7 @@ from tutelage.data.delimited import protect
 from tutelage.data.tables import Row, Spool
 from tutelage.data.values import as_text, to_json
 from tutelage.errors import InputError
-from tutelage.files import atomic
+from tutelage.files import atomic, writing
 
 ROWS_PER_PARQUET_GROUP = 10_000
 
@@ -91,6 +93,13 @@ def check_writable(path: str | os.PathLike[str]) -> None:
         raise InputError(f"Cannot tell what to write to {path}. End its name with one of {', '.join(_WRITERS)}.")
     if blocker := next((parent for parent in path.parents if parent.is_file()), None):
         raise InputError(f"Cannot write {path}, because {blocker} is a file. Choose another folder.")
+
+
+def holds_rows(path: Path, rows: Iterable[Row]) -> bool:
+    """Whether `write_rows` would leave the file `path` as it is."""
+    with writing(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
+        _WRITERS[path.suffix.lower()](rows, trial := Path(folder, "rows"))
+        return filecmp.cmp(path, trial, shallow=False)
 
 
 def write_rows(rows: Iterable[Row], path: str | os.PathLike[str]) -> None:

@@ -1,55 +1,92 @@
 """Answering every row of some data, and grading the answers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from tutelage.data import Conversation, Data, as_data, save_named, saved_identity
+from tutelage.data import Data, as_data
+from tutelage.data.journal import Journal
 from tutelage.engines.requests import Completion
 from tutelage.errors import InputError
 from tutelage.files import check_name
 from tutelage.jobs.generating import Sampler
 from tutelage.jobs.open_model import OpenModel
+from tutelage.jobs.saving import RowJob, updated
+from tutelage.jobs.scoring import Scorer, check_scoring_options
 from tutelage.options import BenchmarkOptions, InferenceOptions
-from tutelage.progress import say
-from tutelage.store.manifest import differences
 from tutelage.tasks import Report, Task, make_report
 
 _OUTSIDE_IDENTITY = {"result_data_name", "forced_rewrite", "batch_size_multiplier_log2", "backend", "start", "end"}
-_ADDED_FIELDS = ("predict", "finish_reason", "predict_reasoning", "predict_logprobs")
+_ADDED_FIELDS = {  # and the attribute of a Completion that each holds
+    "predict": "text",
+    "finish_reason": "finish_reason",
+    "predict_reasoning": "reasoning",
+    "predict_logprobs": "logprobs",
+    "predict_tool_calls": "tool_calls",
+}
 
 
 def inference(
     open_model: Callable[[], OpenModel], source: Any, options: InferenceOptions
 ) -> Data | list[dict[str, Any]]:
+    _check(options)
     if isinstance(source, list) and not source:
         return []
-    data = _chosen_rows(as_data(source), options)
-    next(data.prompts())  # a wrong mapping shows before the model is opened
-    model, name = open_model(), options.result_data_name
-    sampler = Sampler(model, options, batch_scale=2.0**options.batch_size_multiplier_log2)
-    rows = (_answered(chat, answers) for chat, answers in sampler.answers(data.prompts, len(data)))
-    if name is None:
-        result = list(rows) if isinstance(source, list) else data.with_rows(rows)
-    else:
-        given = options.model_dump(mode="json", exclude=_OUTSIDE_IDENTITY, exclude_defaults=True)
-        result = _saved(
-            check_name(name), data, rows, {"data": data.fingerprint(), **model.identity(), "options": given}, options
-        )
-    sampler.say_counts()
+    job, name = _job(open_model, source, options), options.result_data_name
+    result = job.unsaved() if name is None else job.under_name(name)
     return list(result) if isinstance(source, list) else result
 
 
-def _saved(
-    name: str, data: Data, rows: Iterator[dict[str, Any]], identity: dict[str, Any], options: InferenceOptions
-) -> Data:
-    earlier = saved_identity(name)
-    if earlier == identity:
-        say(f"{name!r} already holds these answers.")
-        return Data(name)
-    if earlier is not None and not options.forced_rewrite:
-        how = f"answers that differ in: {differences(earlier, identity)}" if earlier else "other data"
-        raise InputError(f"The name {name!r} is used by {how}. Choose another name, or replace it with forced_rewrite.")
-    return save_named(name, rows, fields=data.fields, identity=identity)
+def inference_into(open_model: Callable[[], OpenModel], source: Any, path: Path, options: InferenceOptions) -> int:
+    """Write the rows to `path`, and count them. The same call resumes."""
+    _check(options)
+    job = _job(open_model, source, options)
+    job.into_file(path)
+    return len(job.data)
+
+
+def _check(options: InferenceOptions) -> None:
+    if options.result_data_name is not None:
+        check_name(options.result_data_name)
+    if options.purpose == "logprobs":
+        check_scoring_options(options)
+
+
+def _job(open_model: Callable[[], OpenModel], source: Any, options: InferenceOptions) -> RowJob:
+    data, scores = _chosen_rows(as_data(source), options), options.purpose == "logprobs"
+    next(data.answered() if scores else data.openings())  # a wrong mapping shows before the model is opened
+    if data.data_type == "pretrain" and (options.system or options.tools):
+        raise InputError(
+            f"{data.data_name} is plain text, which gets no template, so there is no place for system or tools. "
+            "Leave them out, or make prompts of the text with prompt=."
+        )
+    model = open_model()
+
+    def identity() -> dict[str, Any]:
+        # Without defaults, so that a new option does not disown the rows that were saved before it existed.
+        given = options.model_dump(mode="json", exclude=_OUTSIDE_IDENTITY, exclude_defaults=True)
+        return {"data": data.fingerprint(), **model.identity(), "options": given}
+
+    work = partial(_score if scores else _sample, model, data, options)
+    return RowJob(data, () if scores else tuple(_ADDED_FIELDS), work, identity, options.forced_rewrite)
+
+
+def _sample(model: OpenModel, data: Data, options: InferenceOptions, journal: Journal) -> None:
+    sampler = Sampler(model, options, batch_scale=2.0**options.batch_size_multiplier_log2)
+    for reasons in (fields["finish_reason"] for fields in journal):
+        sampler.cut_off += (reasons if isinstance(reasons, list) else [reasons]).count("length")
+    for index, _, answers in sampler.finished(data.openings, len(data), journal):
+        journal.add(index, _fields(answers))
+    sampler.say_counts()
+
+
+def _score(model: OpenModel, data: Data, options: InferenceOptions, journal: Journal) -> None:
+    data.say_what_is_scored()
+    scorer = Scorer(model, options)
+    for index, logprob in scorer.finished(data.answered, len(data) - journal.done, journal):
+        journal.add(index, {"logprob": logprob})
+    scorer.say_counts()
 
 
 def benchmark(open_model: Callable[[], OpenModel], task: Task, source: Any, options: BenchmarkOptions) -> Report:
@@ -67,8 +104,9 @@ def benchmark(open_model: Callable[[], OpenModel], task: Task, source: Any, opti
     longest = len(
         model.renderer.tokenizer.tokenize(max([*references, *(text for text, _ in withheld)], key=len), verbose=False)
     )
-    sampler = Sampler(model, options, cap=max(task.max_tokens, 2 * longest))
-    rows = [_answered(chat, answers) for chat, answers in sampler.answers(data.prompts, len(data))]
+    sampler = Sampler(model, options, cap=max(task.max_tokens, 2 * longest), parse_calls=False)
+    answered = sampler.answers(data.prompts, len(data))
+    rows = [updated(chat.row, _fields(answers), _ADDED_FIELDS) for chat, answers in answered]
     return make_report(task, rows, references, truncated=sampler.truncated)
 
 
@@ -81,10 +119,7 @@ def _chosen_rows(data: Data, options: InferenceOptions | BenchmarkOptions) -> Da
     return rows[options.start : options.end] if options.start or options.end else rows
 
 
-def _answered(chat: Conversation, answers: list[Completion]) -> dict[str, Any]:
-    row = {key: value for key, value in chat.row.items() if key not in _ADDED_FIELDS}
-    found = [(answer.text, answer.finish_reason, answer.reasoning, answer.logprobs) for answer in answers]
-    for key, values in zip(_ADDED_FIELDS, zip(*found, strict=True), strict=True):
-        if any(value is not None for value in values):
-            row[key] = list(values) if len(values) > 1 else values[0]
-    return row
+def _fields(answers: list[Completion]) -> dict[str, Any]:
+    found = {field: [getattr(answer, name) for answer in answers] for field, name in _ADDED_FIELDS.items()}
+    present = {field: values for field, values in found.items() if any(value is not None for value in values)}
+    return {field: values if len(values) > 1 else values[0] for field, values in present.items()}

@@ -1,0 +1,153 @@
+"""The log-probability of texts that are given, not sampled."""
+
+import sys
+from collections.abc import Callable, Container, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from tutelage.data import Conversation
+from tutelage.data.answers import Answers
+from tutelage.data.messages import Message
+from tutelage.errors import InputError, located
+from tutelage.jobs.generating import conversations
+from tutelage.jobs.open_model import OpenModel
+from tutelage.network.forest import Branch
+from tutelage.options import GenerateOptions, InferenceOptions
+from tutelage.progress import Progress, counted, say
+from tutelage.render import Rendered
+
+Rows = Callable[[], Iterable[tuple[Conversation, Answers]]]
+
+_WINDOW, _WINDOW_TOKENS = 4096, 1 << 22  # the most that is sorted together, to find shared prefixes
+_APPLICABLE = {
+    *("purpose", "result_data_name", "forced_rewrite", "start", "end"),
+    *("system", "tools", "raw", "truncate", "backend"),
+}
+
+
+def check_scoring_options(options: InferenceOptions) -> None:
+    if given := options.model_dump(exclude=_APPLICABLE, exclude_defaults=True):
+        raise InputError(f"purpose='logprobs' samples nothing, so leave out {', '.join(given)}.")
+
+
+@dataclass(slots=True)
+class _Row:
+    index: int
+    branches: list[Branch]
+    is_list: bool
+    truncated: bool
+
+
+class Scorer:
+    """One call's scoring. It counts the prompts that were cut to fit; what is scored is never cut."""
+
+    def __init__(self, model: OpenModel, options: GenerateOptions) -> None:
+        self._model, self._options = model, options
+        self._limit = model.context if options.truncate else None
+        self.truncated = 0
+
+    def finished(self, rows: Rows, count: int, done: Container[int] = ()) -> Iterator[tuple[int, Any]]:
+        """The index and log-probability of the `count` rows not `done`, as they finish. All are checked first."""
+        checked = self._windows(rows, done)
+        first = next(checked, [])
+        windows = self._windows(rows, done) if sum(1 for _ in checked) else [first]
+        with Progress("Scoring", count) as progress:
+            for row, sums in chain.from_iterable(map(self._run, windows)):
+                self.truncated += row.truncated
+                progress.advance()
+                yield row.index, sums if row.is_list else sums[0]
+
+    def say_counts(self) -> None:
+        if self.truncated:
+            say(f"{counted(self.truncated, 'prompt')} lost the middle to fit the model's context.")
+
+    def _windows(self, rows: Rows, done: Container[int]) -> Iterator[list[_Row]]:
+        window: list[_Row] = []
+        size = 0
+        for index, (chat, answers) in enumerate(rows()):
+            if index in done:
+                continue
+            with located(chat.where):
+                rendered = [self._render(chat, each) for each in (answers if isinstance(answers, list) else [answers])]
+                branches = list(map(self._branch, rendered))
+            window.append(_Row(index, branches, isinstance(answers, list), any(each.truncated for each in rendered)))
+            size += sum(len(each.tokens) + len(each.source or ()) for each in rendered)
+            if len(window) >= _WINDOW or size >= _WINDOW_TOKENS:
+                yield window
+                window, size = [], 0
+        if window:
+            yield window
+
+    def _run(self, window: list[_Row]) -> Iterator[tuple[_Row, list[float]]]:
+        network = self._model.network_for(self._options.backend)
+        owners = {id(branch): row for row in window for branch in row.branches}
+        branches = sorted((branch for row in window for branch in row.branches), key=network.packing_order)
+        sums: dict[int, float] = {}
+        for part in ([each] for each in branches) if self._options.backend == "serial" else network.parts(branches):
+            with network.sampling():  # not across a yield, where it would hold for the caller too
+                logprobs = network.logprobs(part).float().cpu().double()
+            for branch, own in zip(part, logprobs.split([len(branch.scored) for branch in part]), strict=True):
+                sums[id(branch)], row = own.sum().item(), owners[id(branch)]
+                if all(id(each) in sums for each in row.branches):
+                    yield row, [sums[id(each)] for each in row.branches]
+
+    def _render(self, chat: Conversation, answer: Message | None) -> Rendered:
+        options, renderer, messages = self._options, self._model.renderer, chat.messages
+        raw, tools = options.raw or chat.continued, chat.tools or options.tools
+        if raw and ([message["role"] for message in messages] != ["user"] or tools):
+            raise InputError("raw=True takes one text, but this is a chat. Leave raw out.")
+        if options.system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": options.system}, *messages]
+        if answer is None:
+            return renderer.text(messages[0]["content"]) if raw else self._whole_prompt(messages, tools)
+        if not answer.keys() & {"reasoning_content", "tool_calls"}:
+            if not (text := answer["content"]):
+                raise InputError("the text to score is empty. Fill it in, or leave the row out.")
+            return renderer.continuation(messages, text, tools, raw=raw, literal=not options.raw, limit=self._limit)
+        if raw:
+            raise InputError("only a template can write this answer's reasoning or tool calls. Leave raw out.")
+        turns = [*(message | {"weight": 0} for message in messages), answer | {"weight": 1}]
+        if not (examples := renderer.examples(turns, tools, limit=self._limit or sys.maxsize)):
+            raise InputError(f"the answer alone is beyond the model's context of {self._limit:,} tokens. Shorten it.")
+        examples[0].tokens.pop()  # the end token, which is scored for no answer
+        examples[0].trained.pop()
+        return examples[0]
+
+    def _whole_prompt(self, messages: list[Message], tools: list[dict[str, Any]] | None) -> Rendered:
+        rendered = self._model.renderer.prompt(messages, tools)
+        rendered.trained = [rendered.source is None and place > 0 for place in range(len(rendered.tokens))]
+        if not any(rendered.trained):
+            raise InputError("there is no answer to score. Name its column with response=.")
+        return rendered
+
+    def _branch(self, rendered: Rendered) -> Branch:
+        scored, positions = np.flatnonzero(rendered.trained), self._model.position_limit
+        if positions and (length := max(len(rendered.tokens), len(rendered.source or ()))) > positions:
+            cure = ", or have inference cut the prompt with truncate=True" if len(scored) < positions - 1 else ""
+            raise InputError(f"this needs {length:,} positions and the model has {positions:,}. Shorten it{cure}.")
+        source = None if rendered.source is None else np.array(rendered.source, np.int64)
+        return Branch(np.array(rendered.tokens, np.int64), source, scored)
+
+
+def logprobs(
+    open_model: Callable[[], OpenModel], prompts: Any, continuations: Any, options: GenerateOptions
+) -> list[float]:
+    chats = list(conversations(prompts))
+    is_one = isinstance(continuations, str | dict) or not isinstance(continuations, Iterable)
+    texts = [continuations] if is_one else list(continuations)
+    if len(chats) != len(texts):
+        raise InputError(
+            f"Got {counted(len(chats), 'prompt')} and {counted(len(texts), 'continuation')}. Give one prompt for each "
+            "continuation; one that is repeated is still computed once."
+        )
+    for number, text in enumerate(texts, 1):
+        if not isinstance(text, str):
+            raise InputError(f"Continuation {number} is a {type(text).__name__}. Give a string.")
+    if not chats:
+        return []
+    rows = [(chat, {"role": "assistant", "content": text}) for chat, text in zip(chats, texts, strict=True)]
+    found = dict(Scorer(open_model(), options).finished(lambda: rows, len(rows)))
+    return [found[index] for index in range(len(rows))]

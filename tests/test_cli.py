@@ -36,6 +36,9 @@ def test_the_main_job_runs_from_a_csv(run):
     assert [row["lr"] for row in Model("colours").history[:2]] == [0.005, 0.01]
     assert run("generate", "colours", "Colour of\nx1 is b", "Colour of\nxx2 is c") == (0, "green\n\nblue\n", "")
     assert run("generate", "colours", "Colour of\nx1 is b", "--stop", "ee", "--stop", "z")[1] == "gr\n"
+    assert run("generate", "colours", "Colour of\nx1 is b", "--stream") == (0, "green\n", "")
+    red, green = json.loads(run("logprobs", "colours", "Colour of\nx1 is b", "red", "green", "--json")[1])
+    assert red < -2 < green
 
     status, out, _ = run("benchmark", "colours", "exact_match", "rows.csv", "--end", "6", "--json", *MAPPING)
     assert (status, json.loads(out)["metrics"], json.loads(out)["count"]) == (0, {"accuracy": 1}, 6)
@@ -43,6 +46,8 @@ def test_the_main_job_runs_from_a_csv(run):
     assert [row["predict"] for row in Data("answers.jsonl")] == [row["colour"] for row in Data("rows.csv")]
     printed = run("inference", "colours", "rows.csv", *MAPPING)[1]
     assert list(map(json.loads, printed.splitlines())) == list(Data("answers.jsonl"))
+    out = run("inference", "colours", "rows.csv", "--name", "kept", "--output", "kept.json", "--json", *MAPPING)[1]
+    assert (json.loads(out)["rows"], list(Data("kept.json"))) == (24, list(Data("kept")))
 
 
 def test_data_shows_and_writes_what_was_understood(run):
@@ -65,6 +70,9 @@ def test_data_shows_and_writes_what_was_understood(run):
         (["finetune", "tiny", "rows.csv", "--algo", "full_param", "--lr", "1000", *MAPPING], 1, "diverged"),
         (["benchmark", "tiny", "rogue", "rows.csv", *MAPPING], 2, "Did you mean 'rouge'"),
         (["generate", "tiny", "a", "--n", "2"], 2, "Set a temperature"),
+        (["generate", "tiny", "a", "b", "--stream"], 2, "Give one prompt"),
+        (["generate", "tiny", "a", "--stream", "--json"], 2, "leave out --json"),
+        (["finetune", "tiny", "rows.csv", "--precision", "int4", *MAPPING], 2, "int4 is for sampling only"),
         (["generate", "tiny", "a", "--device", "cuda:99"], 2, "no device"),
         (["inference", "tiny", "rows.csv", "--output", "rows.csv", "--forced-rewrite", *MAPPING], 2, "own file"),
     ],

@@ -2,14 +2,14 @@
 
 import gc
 import os
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tutelage.errors import InputError
 from tutelage.options import BenchmarkOptions, FinetuneOptions, GenerateOptions, InferenceOptions, ModelOptions, takes
-from tutelage.store.locate import checkpoint_steps, locate
+from tutelage.store.locate import IN_MEMORY, ModelFiles, checkpoint_steps, locate
 from tutelage.store.runs import read_metrics
 from tutelage.tasks import Report, get_task
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from tutelage.data import Data
     from tutelage.engines.requests import Completion
     from tutelage.jobs.open_model import OpenModel
+    from tutelage.network.borrowed import Loan
 
 _FINETUNE_POSITIONS = tuple(FinetuneOptions.model_fields)[: list(FinetuneOptions.model_fields).index("backend") + 1]
 
@@ -27,14 +28,36 @@ class Model:
     Weights load at first use, stay for the next call, and go with `unload()`.
     """
 
+    _in_use: "OpenModel | None" = None
+    _loan: "Loan | None" = None  # the user's objects, for a model from `from_transformers`
+
     @takes(ModelOptions, "is_instruct_finetuned", "model_path", "num_gpus", "template_type")
     def __init__(self, model_name: str | os.PathLike[str], *, options: ModelOptions) -> None:
         if not isinstance(model_name, str | os.PathLike) or not model_name:
             raise InputError(f"A model is given by its name or folder, not by {model_name!r}.")
         self.model_name = os.fspath(model_name)
         self._options = options
-        self._files = locate(self.model_name, options.model_path, options.revision)
-        self.model_path = self._files.location
+        self._files: ModelFiles = locate(self.model_name, options.model_path, options.revision)
+        self.model_path: str | None = self._files.location
+
+    @classmethod
+    @takes(ModelOptions)
+    def from_transformers(
+        cls, model: Any, tokenizer: Any = None, model_name: str | None = None, *, options: ModelOptions
+    ) -> "Model":
+        """A model in memory, with or without PEFT adapters, or a pipeline. Each call uses its weights as they are then.
+
+        The objects are never changed.
+        """
+        from tutelage.network.borrowed import Loan
+
+        if not isinstance(model_name, str | None):
+            raise InputError(f"model_name must be a text, not {model_name!r:.60}.")
+        self = cls.__new__(cls)
+        self._loan = Loan(model, tokenizer, options)
+        self.model_name, self.model_path = model_name or self._loan.name, None
+        self._options, self._files = options, ModelFiles(self.model_name, IN_MEMORY)
+        return self
 
     def __repr__(self) -> str:
         return f"Model({self.model_name!r})"
@@ -70,14 +93,35 @@ class Model:
         """`n` completions for each prompt, which is a user's message or a list of messages."""
         from tutelage.jobs.generating import generate
 
-        return generate(lambda: self._opened, prompts, options)
+        return generate(self._opened, prompts, options)
+
+    @takes(GenerateOptions)
+    def stream(self, prompt: Any, *, options: GenerateOptions) -> Iterator[str]:
+        """The text of the answer to one prompt, in pieces as it is written."""
+        from tutelage.jobs.generating import stream
+
+        pieces = stream(self._opened, prompt, options)
+        return pieces if self._loan is None else self._loan.watching(pieces)
+
+    def logprobs(self, prompts: Any, continuations: Any, *, raw: bool = False) -> list[float]:
+        """The log-probability of each continuation after its prompt: the sum over its tokens, with no end token."""
+        from tutelage.jobs.scoring import logprobs
+
+        return logprobs(self._opened, prompts, continuations, GenerateOptions.checked({"raw": raw}))
 
     @takes(InferenceOptions, "result_data_name", "backend", "batch_size_multiplier_log2", "temperature")
     def inference(self, data: Any, *, options: InferenceOptions) -> "Data | list[dict[str, Any]]":
-        """Each row of `data`, with the model's answer as `predict`. A list gives a list."""
+        """Each row of `data`, with the model's answer as `predict`, or with its `logprob`. A list gives a list."""
         from tutelage.jobs.inference import inference
 
-        return inference(lambda: self._opened, data, options)
+        return inference(self._opened, data, options)
+
+    @takes(InferenceOptions)
+    def _inference_into(self, data: Any, path: Path, *, options: InferenceOptions) -> int:
+        """For the command, whose work is kept beside its --output until that is written."""
+        from tutelage.jobs.inference import inference_into
+
+        return inference_into(self._opened, data, path, options)
 
     @takes(BenchmarkOptions)
     def benchmark(self, task: str, data: Any = None, *, options: BenchmarkOptions) -> Report:
@@ -86,20 +130,25 @@ class Model:
 
         from tutelage.jobs.inference import benchmark
 
-        return benchmark(lambda: self._opened, scorer, data, options)
+        return benchmark(self._opened, scorer, data, options)
 
     def unload(self) -> None:
         """Free the weights. The next call loads them again."""
-        vars(self).pop("_opened", None)
+        self._in_use = None
         gc.collect()
 
-    @cached_property
     def _opened(self) -> "OpenModel":
-        return self._open(training=False)
+        if self._loan is not None and self._loan.has_changed() and self._in_use is not None:
+            self.unload()
+        if self._in_use is None:
+            self._in_use = self._open(training=False)
+        return self._in_use
 
     def _open(self, *, training: bool) -> "OpenModel":
         from tutelage.jobs.open_model import OpenModel
         from tutelage.network.loading import Loader
 
+        if self._loan is not None:
+            return OpenModel(self._loan.loader(self.model_name, training=training), training=training)
         # A fresh copy has nothing cached, as the folder may have been replaced since.
         return OpenModel(Loader(replace(self._files), self._options), training=training)

@@ -9,6 +9,7 @@ from cyclopts import App, Parameter
 
 from tutelage.cli.flags import with_flags
 from tutelage.errors import InputError
+from tutelage.files import remove_scratch
 from tutelage.options import (
     BenchmarkOptions,
     DataOptions,
@@ -46,7 +47,7 @@ def finetune(
     rows = _data(data, mapping)
     tuned = _model(model, setup).finetune(rows, **options)
     summary = {"name": tuned.model_name, "path": tuned.model_path, "last_step": tuned.history[-1]}
-    _show(summary, json, tuned.model_path if "output_dir" in options else tuned.model_name)
+    _show(summary, json, str(tuned.model_path) if "output_dir" in options else tuned.model_name)
 
 
 @app.command
@@ -56,16 +57,41 @@ def generate(
     prompts: Annotated[list[str], Parameter(help="One or more messages.")],
     /,
     *,
+    stream: Annotated[bool, Parameter(help="Print one answer as it is written.", negative=())] = False,
     json: Json = False,
     options: Values,
     setup: Values,
 ) -> None:
     """Print a model's answers to some prompts."""
+    if stream:
+        if json or len(prompts) > 1:
+            raise InputError("--stream prints the text of one answer. Give one prompt, and leave out --json.")
+        for piece in _model(model, setup).stream(prompts[0], **options):
+            print(piece, end="", flush=True)
+        print()
+        return
     if options.get("logprobs") and not json:
         raise InputError("--logprobs are printed with --json only. Add it.")
     answers = _model(model, setup).generate(prompts, **options)
     text = "\n\n".join(answer.text for group in answers for answer in group)
     _show([[asdict(answer) for answer in group] for group in answers], json, text)
+
+
+@app.command
+@with_flags(setup=ModelOptions)
+def logprobs(
+    model: ModelName,
+    prompt: Annotated[str, Parameter(help="A message.")],
+    continuations: Annotated[list[str], Parameter(help="One or more texts that might follow it.")],
+    /,
+    *,
+    raw: Annotated[bool, Parameter(help="Send the prompt as it is, without the template.", negative=())] = False,
+    json: Json = False,
+    setup: Values,
+) -> None:
+    """Print the log-probability of each continuation of a prompt."""
+    found = _model(model, setup).logprobs([prompt] * len(continuations), continuations, raw=raw)
+    _show(found, json, "\n".join(f"{logprob:.4f}" for logprob in found))
 
 
 @app.command
@@ -81,16 +107,27 @@ def inference(
     options: Values,
     setup: Values,
 ) -> None:
-    """Answer every row of some data. Without --output, the rows are printed as JSON Lines."""
-    rows = _data(data, mapping, output, options.get("forced_rewrite", False))
-    answered = _model(model, setup).inference(rows, **options)
+    """Answer every row of some data, and print the rows as JSON Lines. With --output or --name, a rerun resumes."""
+    from tutelage.data.journal import journal_path
+
+    is_named = "result_data_name" in options
+    # Beside its journal, the output may be this command's own, which only the job can tell.
+    may_resume = output is not None and not is_named and bool(output.name) and journal_path(output).exists()
+    rows = _data(data, mapping, output, may_resume or options.get("forced_rewrite", False))
     if output is None:
-        for row in answered:
+        for row in _model(model, setup).inference(rows, **options):
             _show(row)
-    else:
+        return
+    if is_named:
+        answered = _model(model, setup).inference(rows, **options)
+        remove_scratch(output)
         _write(answered, output)
-        if json:
-            _show({"rows": len(answered), "path": str(output)})
+        count = len(answered)
+    else:
+        count = _model(model, setup)._inference_into(rows, output, **options)
+        say(f"Wrote {output}.")
+    if json:
+        _show({"rows": count, "path": str(output)})
 
 
 @app.command

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -17,7 +17,7 @@ from tutelage.options import BenchmarkOptions, FinetuneOptions
 from tutelage.progress import counted, say
 from tutelage.render import has_reasoning
 from tutelage.stages.sft import Sft, render_examples, update_of
-from tutelage.store.locate import ModelFiles, is_in_unfinished_run
+from tutelage.store.locate import IN_MEMORY, ModelFiles, is_in_unfinished_run
 from tutelage.store.manifest import differences, digest, write_manifest
 from tutelage.store.runs import Run, resumable_step
 from tutelage.tasks import get_task
@@ -26,6 +26,10 @@ from tutelage.training.loop import Loop, Validation
 from tutelage.training.memory import plan_memory
 from tutelage.training.settings import Settings
 
+if TYPE_CHECKING:
+    from tutelage.network.borrowed import BorrowedLoader
+
+_FOR_SAMPLING = ("fp16", "int8", "int4")
 _FREE_WHEN_EXTENDING = {"epochs", "max_steps", "patience", "lr", "lr_scheduler_type", "lr_scheduler_kwargs"}
 
 
@@ -36,8 +40,8 @@ class Finetuning:
         self._model, self._splits, self._options, self._extending = model, splits, options, extending
         self._task = get_task(options.eval_task) if options.eval_task else None
         self._max_length = options.max_length or model.context
-        if model.loader.dtype == torch.float16:
-            raise InputError("fp16 is for sampling only. To train, set precision to auto, bf16 or fp32.")
+        if (precision := model.options.precision) in _FOR_SAMPLING:
+            raise InputError(f"{precision} is for sampling only. To train, set precision to auto, bf16 or fp32.")
         if model.position_limit and self._max_length > model.position_limit:
             raise InputError(f"max_length={self._max_length} is beyond the model's {model.position_limit} positions.")
 
@@ -127,8 +131,12 @@ class Finetuning:
         # A model that does not yet stop at this template's end token has never been trained on its tokens.
         untrained = renderer.added_ids or renderer.end_id not in model.stop_ids
         token_ids = sorted({renderer.end_id, *renderer.control_ids, *renderer.added_ids}) if untrained else []
+        loader = model.loader
+        if loader.files.folder == IN_MEMORY:  # an adapter's base has to outlive this process
+            loader = cast("BorrowedLoader", loader).kept_in(self._run.result.parent)
+            self._manifest["base"] = loader.files.fingerprint
         return LoraTuning(
-            model.loader, model.least_vocabulary, options, [] if model.loader.config.is_encoder_decoder else token_ids
+            loader, model.least_vocabulary, options, [] if model.loader.config.is_encoder_decoder else token_ids
         )
 
     def _check_space(self, parameters: int) -> None:

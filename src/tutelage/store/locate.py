@@ -14,6 +14,7 @@ from tutelage.files import output_root
 from tutelage.store.manifest import MANIFEST, read_json, read_manifest
 
 ADAPTER_CONFIG = "adapter_config.json"
+IN_MEMORY = Path(os.devnull)  # the folder of a model that has none: no file is ever found in it
 _MARKS = ("config.json", ADAPTER_CONFIG)
 _CONTENT = ("*model*.safetensors", "*model*.bin", *_MARKS)
 

@@ -21,8 +21,8 @@ from tutelage.network.packed import PackedNetwork
 from tutelage.options import GenerateOptions
 
 TRUNK = "the same start, " * 8 + "and then "  # longer than a block of the cache
-PROMPTS = ["a", TRUNK + "one", "long" * 25, TRUNK + "another", "a", TRUNK[:20], *(TRUNK + letter for letter in "xyz")]
-ENDS = list(range(1, 260, 13))  # enough of them that answers end at different times
+PROMPTS = ["a", TRUNK + "one", "long" * 25, TRUNK + "another", "a", TRUNK[:19], *(TRUNK + letter for letter in "xyz")]
+ENDS = list(range(1, 260, 5))  # enough of them that answers end at different times
 SEARCHES = {
     "greedy": {},
     "penalized": {"repetition_penalty": 1.3, "min_tokens": 6},
@@ -112,7 +112,7 @@ def test_a_search_that_gave_up_its_memory_goes_on_where_it_was(tiny, monkeypatch
     monkeypatch.setattr("tutelage.engines.scheduler._STEPS_AHEAD", 1)
     model = tiny(name)
     assert model.generate(prompts, **options) == roomy
-    assert resumed and model._opened.network.decoder.slots <= 100
+    assert resumed and model._opened().network.decoder.slots <= 100
 
 
 def varlen_attn(query, key, value, query_edges, key_edges, most_queries, most_keys, *, scale, window_size, enable_gqa):

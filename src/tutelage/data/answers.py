@@ -1,6 +1,6 @@
 """The answer that a row already has, to be scored."""
 
-from tutelage.data.distillation import _one_row_per_answer
+from tutelage.data.distillation import one_row_per_answer
 from tutelage.data.examples import Example, read_example
 from tutelage.data.layout import PREDICT, PREDICT_CALLS, Layout
 from tutelage.data.messages import Message, read_messages
@@ -45,6 +45,6 @@ def _predicted(row: Row) -> Answers:
     columns = {"content": PREDICT, "reasoning_content": "predict_reasoning", "tool_calls": PREDICT_CALLS}
     if row[PREDICT] == []:
         raise RowError(f"{PREDICT!r} lists no answers. Fill it in, or leave the row out.")
-    spread = _one_row_per_answer(row, tuple(columns.values()))
+    spread = one_row_per_answer(row, tuple(columns.values()))
     turns = read_messages([{"role": "assistant"} | {key: each.get(columns[key]) for key in columns} for each in spread])
     return turns[0] if spread[0] is row else turns

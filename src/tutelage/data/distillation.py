@@ -21,7 +21,7 @@ def spread_answers(table: Table, layout: Layout, name: str) -> tuple[Table, dict
     def whole_answers() -> Iterator[tuple[int, Row]]:
         for index, row in enumerate(table):
             try:
-                answers = _one_row_per_answer(row, (PREDICT, "finish_reason", PREDICT_CALLS, *reasoning))
+                answers = one_row_per_answer(row, (PREDICT, "finish_reason", PREDICT_CALLS, *reasoning))
             except RowError as error:
                 raise InputError(f"{table.where(index)}: {error}") from None
             for answer in answers:
@@ -41,7 +41,7 @@ def spread_answers(table: Table, layout: Layout, name: str) -> tuple[Table, dict
     return kept, dict(left_out)
 
 
-def _one_row_per_answer(row: Row, per_answer: tuple[str, ...]) -> list[Row]:
+def one_row_per_answer(row: Row, per_answer: tuple[str, ...]) -> list[Row]:
     # In a CSV file the lists are JSON text. An answer may look like that too, but a finish_reason cannot.
     if not (isinstance(row.get(PREDICT), list) or str(row.get("finish_reason")).startswith("[")):
         return [row]

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from itertools import starmap
 from typing import Any
 
-import numpy as np
-
-from tutelage.data import Conversation, Data
+from tutelage.data import Conversation
 from tutelage.engines.choosing import Chooser, Search
 from tutelage.engines.requests import Completion, Request
 from tutelage.errors import InputError, located
 from tutelage.jobs.answers import AnswerReader
 from tutelage.jobs.open_model import OpenModel
+from tutelage.jobs.prompts import as_asked, branch_of, conversations, say_truncated
 from tutelage.jobs.seeds import Seeds
 from tutelage.network.forest import Branch
 from tutelage.options import GenerateOptions
@@ -96,8 +95,7 @@ class Sampler:
             self.say_counts()
 
     def say_counts(self) -> None:
-        if self.truncated:
-            say(f"{counted(self.truncated, 'prompt')} lost the middle to fit the model's context.")
+        say_truncated(self.truncated)
         if self.cut_off:
             answers = counted(self.cut_off, "answer")
             say(f"{answers} had not ended by max_tokens={self._max_tokens} or the last position.")
@@ -144,7 +142,7 @@ class Sampler:
         return prompt
 
     def _render(self, index: int, chat: Conversation) -> _Prompt:
-        model, options, messages = self._model, self._options, chat.messages
+        model, options = self._model, self._options
         # A decoder's answer shares the context with its prompt.
         room = (
             0
@@ -153,16 +151,11 @@ class Sampler:
         )
         limit = model.context - room if options.truncate else None
         with located(chat.where):
-            if chat.continued and (options.system or options.tools):
-                raise InputError("a text is continued without a template, so system and tools have no place in it.")
-            if options.raw or chat.continued:
-                if [message["role"] for message in messages] != ["user"] or chat.tools:
-                    raise InputError("raw=True takes one text, but this is a chat. Leave raw out.")
+            messages, tools, raw = as_asked(chat, options)
+            if raw:
                 rendered = model.renderer.raw_prompt(messages[0]["content"], limit=limit, literal=not options.raw)
             else:
-                if options.system and messages[0]["role"] != "system":
-                    messages = [{"role": "system", "content": options.system}, *messages]
-                rendered = model.renderer.prompt(messages, chat.tools or options.tools, limit=limit)
+                rendered = model.renderer.prompt(messages, tools, limit=limit)
             length = max(len(rendered.tokens) + max(1, options.min_tokens), len(rendered.source or ()))
             if model.position_limit and length > model.position_limit:
                 answer = f", with min_tokens={options.min_tokens}," if options.min_tokens > 1 else ""
@@ -170,10 +163,7 @@ class Sampler:
                     f"the prompt{answer} needs {length:,} positions and the model has {model.position_limit:,}. "
                     "Shorten it, or set truncate=True."
                 )
-        source = None if rendered.source is None else np.array(rendered.source, np.int64)
-        branch = Branch(np.array(rendered.tokens, np.int64), source)
-        tools = (chat.tools or options.tools) if self._parse_calls else None
-        return _Prompt(index, chat, rendered, branch, tools)
+        return _Prompt(index, chat, rendered, branch_of(rendered), tools if self._parse_calls else None)
 
 
 def _size(prompt: _Prompt) -> int:
@@ -195,18 +185,3 @@ def stream(open_model: Callable[[], OpenModel], prompt: Any, options: GenerateOp
     if len(chats) != 1:
         raise InputError(f"A stream answers one prompt, not {len(chats)}. For several, use generate.")
     return Sampler(open_model(), options).stream(chats[0])
-
-
-def conversations(prompts: Any) -> Iterable[Conversation]:
-    if isinstance(prompts, Data):
-        raise InputError("generate takes prompts. For a Data, use inference.")
-    prompts = [prompts] if isinstance(prompts, str | dict) or not isinstance(prompts, Iterable) else list(prompts)
-    if prompts and all(isinstance(prompt, dict) for prompt in prompts):  # one chat
-        prompts = [prompts]
-    for number, prompt in enumerate(prompts, 1):
-        if not isinstance(prompt, str | list):
-            raise InputError(f"Prompt {number} is a {type(prompt).__name__}. Give a string or a list of messages.")
-        if isinstance(last := prompt[-1] if prompt else None, dict) and last.get("role") == "assistant":
-            raise InputError(f"Prompt {number} ends with the assistant's turn. To continue a text, use raw=True.")
-    rows = [{"messages": [{"role": "user", "content": each}] if isinstance(each, str) else each} for each in prompts]
-    return Data("prompts", data_content=rows).prompts() if rows else ()

@@ -12,6 +12,7 @@ from tutelage.errors import InputError
 from tutelage.files import check_name
 from tutelage.jobs.generating import Sampler
 from tutelage.jobs.open_model import OpenModel
+from tutelage.jobs.prompts import say_truncated
 from tutelage.jobs.saving import RowJob, updated
 from tutelage.jobs.scoring import Scorer, check_scoring_options
 from tutelage.options import BenchmarkOptions, InferenceOptions
@@ -76,8 +77,11 @@ def _sample(model: OpenModel, data: Data, options: InferenceOptions, journal: Jo
     sampler = Sampler(model, options, batch_scale=2.0**options.batch_size_multiplier_log2)
     for reasons in (fields["finish_reason"] for fields in journal):
         sampler.cut_off += (reasons if isinstance(reasons, list) else [reasons]).count("length")
-    for index, _, answers in sampler.finished(data.openings, len(data), journal):
-        journal.add(index, _fields(answers))
+    for index, chat, answers in sampler.finished(data.openings, len(data), journal):
+        offered = (
+            {"tools": options.tools} if options.tools and not chat.tools else {}
+        )  # calls mean nothing without them
+        journal.add(index, _fields(answers) | offered)
     sampler.say_counts()
 
 
@@ -86,7 +90,7 @@ def _score(model: OpenModel, data: Data, options: InferenceOptions, journal: Jou
     scorer = Scorer(model, options)
     for index, logprob in scorer.finished(data.answered, len(data) - journal.done, journal):
         journal.add(index, {"logprob": logprob})
-    scorer.say_counts()
+    say_truncated(scorer.truncated)
 
 
 def benchmark(open_model: Callable[[], OpenModel], task: Task, source: Any, options: BenchmarkOptions) -> Report:

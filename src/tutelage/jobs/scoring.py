@@ -6,17 +6,15 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
 from tutelage.data import Conversation
 from tutelage.data.answers import Answers
 from tutelage.data.messages import Message
 from tutelage.errors import InputError, located
-from tutelage.jobs.generating import conversations
 from tutelage.jobs.open_model import OpenModel
+from tutelage.jobs.prompts import as_asked, branch_of, conversations
 from tutelage.network.forest import Branch
 from tutelage.options import GenerateOptions, InferenceOptions
-from tutelage.progress import Progress, counted, say
+from tutelage.progress import Progress, counted
 from tutelage.render import Rendered
 
 Rows = Callable[[], Iterable[tuple[Conversation, Answers]]]
@@ -60,10 +58,6 @@ class Scorer:
                 progress.advance()
                 yield row.index, sums if row.is_list else sums[0]
 
-    def say_counts(self) -> None:
-        if self.truncated:
-            say(f"{counted(self.truncated, 'prompt')} lost the middle to fit the model's context.")
-
     def _windows(self, rows: Rows, done: Container[int]) -> Iterator[list[_Row]]:
         window: list[_Row] = []
         size = 0
@@ -95,12 +89,8 @@ class Scorer:
                     yield row, [sums[id(each)] for each in row.branches]
 
     def _render(self, chat: Conversation, answer: Message | None) -> Rendered:
-        options, renderer, messages = self._options, self._model.renderer, chat.messages
-        raw, tools = options.raw or chat.continued, chat.tools or options.tools
-        if raw and ([message["role"] for message in messages] != ["user"] or tools):
-            raise InputError("raw=True takes one text, but this is a chat. Leave raw out.")
-        if options.system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": options.system}, *messages]
+        options, renderer = self._options, self._model.renderer
+        messages, tools, raw = as_asked(chat, options)
         if answer is None:
             return renderer.text(messages[0]["content"]) if raw else self._whole_prompt(messages, tools)
         if not answer.keys() & {"reasoning_content", "tool_calls"}:
@@ -124,12 +114,11 @@ class Scorer:
         return rendered
 
     def _branch(self, rendered: Rendered) -> Branch:
-        scored, positions = np.flatnonzero(rendered.trained), self._model.position_limit
+        branch, positions = branch_of(rendered), self._model.position_limit
         if positions and (length := max(len(rendered.tokens), len(rendered.source or ()))) > positions:
-            cure = ", or have inference cut the prompt with truncate=True" if len(scored) < positions - 1 else ""
+            cure = ", or have inference cut the prompt with truncate=True" if len(branch.scored) < positions - 1 else ""
             raise InputError(f"this needs {length:,} positions and the model has {positions:,}. Shorten it{cure}.")
-        source = None if rendered.source is None else np.array(rendered.source, np.int64)
-        return Branch(np.array(rendered.tokens, np.int64), source, scored)
+        return branch
 
 
 def logprobs(

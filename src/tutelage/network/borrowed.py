@@ -23,7 +23,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from tutelage.errors import InputError, RunError
 from tutelage.files import atomic, remove_scratch, writing
-from tutelage.network.families import auto_class, quiet
+from tutelage.network.families import auto_class, note_if_untied, quiet
 from tutelage.network.loading import Loader
 from tutelage.options import ModelOptions
 from tutelage.progress import say
@@ -116,7 +116,7 @@ class BorrowedLoader(Loader):
     """Builds modules of its own around the user's tensors, or around copies of them where training would write."""
 
     def __init__(self, loan: Loan, name: str, options: ModelOptions, *, shares: bool) -> None:
-        self._loan, self._shares = loan, shares
+        self._loan, self.weights_in_memory = loan, shares
         config = copy.deepcopy(loan.model.config)
         config.dtype = loan.model.dtype
         with tempfile.TemporaryDirectory() as folder, quiet():  # so that it is read and checked as any other is
@@ -133,7 +133,7 @@ class BorrowedLoader(Loader):
         return copy.deepcopy(self._loan.model.generation_config)
 
     def weights(self, files: ModelFiles, dtype: torch.dtype | str) -> Any:
-        return self._rebuilt(dtype, self._shares) if files is self.files else super().weights(files, dtype)
+        return self._rebuilt(dtype, self.weights_in_memory) if files is self.files else super().weights(files, dtype)
 
     def kept_in(self, shelf: Path) -> Loader:
         """The same model from a folder, which is named after its content and so written once."""
@@ -174,9 +174,7 @@ class BorrowedLoader(Loader):
                 own[id(tensor)] = nn.Parameter(data, False) if isinstance(tensor, nn.Parameter) else data
             parent, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(parent), attribute, own[id(tensor)])
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        if embedding.weight is not head.weight and not getattr(model.config, "scale_decoder_outputs", False):
-            model.config.tie_word_embeddings = False  # or growing the vocabulary would tie them
+        note_if_untied(model)
         return model.eval()
 
 

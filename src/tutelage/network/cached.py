@@ -65,7 +65,7 @@ class CachedDecoder:
     def step(self, tokens: list[int], paths: list[Ids], sources: list[Ids]) -> Tensor:
         """The logits after one more token for each row, whose slot ends that row's path. They last until the next."""
         rows = len(tokens)
-        kinds = [paths, sources] if len(sources[0]) else [paths]
+        kinds: list[list[Ids]] = [paths, sources] if len(sources[0]) else [paths]
         if self._reader is FixedReader:
             spare = rounded_up(rows) - rows
             tokens, kinds = tokens + [0] * spare, [kind + [np.array([SPARE_SLOT])] * spare for kind in kinds]

@@ -26,6 +26,13 @@ def context_length(config: Any) -> int:
     return position_limit(config) or getattr(config, "n_positions", None) or (512 if is_t5(config) else 4096)
 
 
+def note_if_untied(model: Any) -> None:
+    """transformers calls every T5's head tied, and would tie it when saving or growing the vocabulary."""
+    untied = model.get_input_embeddings().weight is not model.get_output_embeddings().weight
+    if untied and not getattr(model.config, "scale_decoder_outputs", False):
+        model.config.tie_word_embeddings = False
+
+
 @contextmanager
 def quiet() -> Iterator[None]:
     """Hold back transformers' progress bars and advice; what matters in them is checked and raised instead."""

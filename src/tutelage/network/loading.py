@@ -26,6 +26,8 @@ from tutelage.store.locate import ModelFiles
 
 
 class Loader:
+    weights_in_memory = False  # whether they are there already, so that loading takes none
+
     def __init__(self, files: ModelFiles, options: ModelOptions) -> None:
         self.files, self.options = files, options
         self.device = hardware.choose_device(options.device, options.num_gpus)
@@ -107,7 +109,7 @@ class Loader:
         return network
 
     def _model(self, vocabulary_size: int, in_fp32: bool, bytes_on_device: float) -> tuple[Any, Adapter | None]:
-        stored = 4 if in_fp32 else (self.config.dtype or torch.float32).itemsize
+        stored = 4 if in_fp32 else (self.config.dtype or torch.float32).itemsize * (not self.weights_in_memory)
         for device, size in ((torch.device("cpu"), stored), (self.device, bytes_on_device)):
             hardware.check_fits(int(self.parameter_count * size), device, "Loading this model")
         model = self.weights(self.files.base, torch.float32 if in_fp32 else "auto")

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrize
 from tutelage.errors import InputError, did_you_mean
 from tutelage.network.adapters import ADAPTER_WEIGHTS, factor_keys, rows_key, write_adapter
 from tutelage.network.base import Network
-from tutelage.network.families import quiet
+from tutelage.network.families import note_if_untied, quiet
 from tutelage.network.layers import bypassed
 from tutelage.network.loading import Loader
 from tutelage.network.projection import LowRank
@@ -35,8 +35,7 @@ class FullTuning:
         self.network, _ = loader.network(vocabulary_size, master_weights=True)
         model = self.network.model
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        if embedding.weight is not head.weight and not getattr(model.config, "scale_decoder_outputs", False):
-            model.config.tie_word_embeddings = False  # transformers calls every T5's head tied
+        note_if_untied(model)
         if embedding.weight is head.weight and loader.device.type == "cpu":
             # Autograd would hold three more copies of the table in each pass: a gradient from each use, and their sum.
             embedding.sparse = True

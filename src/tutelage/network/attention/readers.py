@@ -14,6 +14,8 @@ from tutelage.network.forest import Ids, Span
 from tutelage.network.kernels.decoding import BLOCK, attend_blocks
 from tutelage.network.kernels.launch import as_array, launch, share_threads
 
+_LEAST_KEYS = 128  # in a row of fixed shape, so that short rows do not change it at every step
+
 
 def rounded_up(number: int) -> int:
     """To a power of two, or half as much again: few sizes, with little waste."""
@@ -89,7 +91,8 @@ class FixedReader:
 
     @staticmethod
     def shape(paths: Sequence[Ids]) -> tuple[int, ...]:
-        return rounded_up(sum(map(len, paths))), rounded_up(max(map(len, paths)))
+        total, longest = sum(map(len, paths)), max(map(len, paths))
+        return rounded_up(max(total, _LEAST_KEYS * len(paths))), rounded_up(max(longest, _LEAST_KEYS))
 
     def load(self, paths: Sequence[Ids]) -> None:
         spans = [Span(row, row + 1, path) for row, path in enumerate(paths)]

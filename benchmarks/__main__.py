@@ -1,18 +1,32 @@
-"""Time Tutelage against its peers. Exits with 1 if their losses differ, and with 2 if a job could not be measured."""
+"""Time Tutelage against its peers. Exits with 1 if their results differ, and with 2 if a job could not be measured."""
 
 import argparse
 import json
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from benchmarks.contest import OUR_PYTHON, Contest
 from benchmarks.errors import BenchmarkError
-from benchmarks.jobs import JOBS
-from benchmarks.markdown import markdown
-from benchmarks.processes import peer_python, run_worker
+from benchmarks.generation import jobs as generation_jobs
+from benchmarks.generation.contest import Contest as GenerationContest
+from benchmarks.generation.markdown import markdown as generation_markdown
+from benchmarks.generation.peers import WORKERS, Peers
+from benchmarks.generation.perplexity import MODELS, Perplexities
+from benchmarks.generation.results import Result as GenerationResult
+from benchmarks.generation.scaling import measure_scaling
+from benchmarks.processes import OUR_PYTHON, peer_python, run_worker
+from benchmarks.sides import Comparison
+from benchmarks.training import jobs as training_jobs
+from benchmarks.training.contest import Contest as TrainingContest
+from benchmarks.training.markdown import markdown as training_markdown
+from benchmarks.training.results import Result as TrainingResult
+
+_JOBS = [*training_jobs.JOBS, *generation_jobs.JOBS, "scaling", "perplexity"]
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -27,35 +41,97 @@ def main(arguments: list[str] | None = None) -> int:
 def _benchmark(options: argparse.Namespace) -> int:
     if not (data := os.environ.get("TUTELAGE_TEST_DATA")):
         raise BenchmarkError("Set TUTELAGE_TEST_DATA to the folder that holds dialogsum/train.jsonl.")
-    jobs = [replace(JOBS[name], model=options.model or JOBS[name].model) for name in options.jobs]
     machine = run_worker(OUR_PYTHON, "machine", {"precision": options.precision})[0]
-    works = [job.work(Path(data), options.steps, machine["precision"]) for job in jobs]
-    contest = Contest(options.peer_python or peer_python(), machine, options.rounds, options.search, options.defaults)
-    results = []
+    measurements = _plan(options, Path(data), machine)
+    results, failed = [], False
     try:
-        for job, work in zip(jobs, works, strict=True):
-            results.append(contest.measure(job, work))
-    finally:  # a job that fails does not take the finished ones with it
+        for name, measure in zip(options.jobs, measurements, strict=True):
+            try:
+                results.append(measure())
+            except BenchmarkError as error:
+                print(f"{name} could not be measured. {error}", file=sys.stderr)
+                failed = True
+    finally:  # an interruption does not take the finished jobs with it
         if results and options.json:
             print(json.dumps({"machine": machine, "jobs": [result.to_dict() for result in results]}, indent=2))
         elif results:
-            print(markdown(machine, results))
-    return 0 if all(result.losses_agree for result in results) else 1
+            print(_markdown(machine, results))
+    return 2 if failed else 0 if all(result.sound for result in results) else 1
+
+
+def _plan(options: argparse.Namespace, data: Path, machine: dict[str, Any]) -> list[Callable[[], Any]]:
+    """A function for each job. What a contest lacks, in data or peers, shows here, before anything is timed."""
+    perplexities, precision = Perplexities(data), machine["precision"]
+    if not {"scaling", "perplexity"}.issuperset(options.jobs):
+        python = options.peer_python or peer_python()
+        peers = Peers(python, options.vllm_python, options.llama_cpp, machine["threads"])
+        training = TrainingContest(python, machine, options.rounds, options.search, options.defaults)
+        generation = GenerationContest(peers, precision, options.rounds, options.search, options.peers, perplexities)
+
+    def plan(name: str) -> Callable[[], Any]:
+        if name == "scaling":
+            return partial(measure_scaling, data, options.model, precision)
+        if name == "perplexity":
+            return partial(perplexities.compare, [options.model] if options.model else MODELS)
+        if name in generation_jobs.JOBS:
+            return generation.plan(generation_jobs.JOBS[name], data, options.model)
+        job = replace(training_jobs.JOBS[name], model=options.model or training_jobs.JOBS[name].model)
+        return partial(training.measure, job, job.work(data, options.steps, precision))
+
+    return [plan(name) for name in options.jobs]
+
+
+def _markdown(machine: dict[str, Any], results: list[Any]) -> str:
+    parts = [f"{machine['description']}."]
+    if trained := [result for result in results if isinstance(result, TrainingResult)]:
+        parts.append(training_markdown(machine, trained))
+    if generated := [result for result in results if isinstance(result, GenerationResult)]:
+        parts.append(generation_markdown(generated))
+    return "\n\n".join([*parts, *(result.markdown() for result in results if not isinstance(result, Comparison))])
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("jobs", nargs="+", choices=JOBS, metavar="JOB", help=", ".join(JOBS))
-    add("--steps", type=_positive, default=4, help="timed steps, after one warm-up (default: 4)")
+    add("jobs", nargs="+", choices=_JOBS, metavar="JOB", help=", ".join(_JOBS))
+    add("--steps", type=_positive, default=4, help="timed training steps, after one warm-up (default: 4)")
     add("--rounds", type=_positive, default=2, help="turns that each side takes (default: 2)")
     add("--precision", choices=["auto", "fp32", "bf16"], default="auto", help="auto: bf16 if the hardware has it")
     add("--search", action="store_true", help="search the peer's settings instead of using the short list")
-    add("--defaults", action="store_true", help="also time the peer's default settings, at the same precision")
+    add("--defaults", action="store_true", help="also time a trainer's default settings, at the same precision")
     add("--model", type=_model, help="another model of the same kind, in place of the job's")
     add("--peer-python", type=_program, metavar="PATH", help="a Python that has the peers (default: .venv-peers)")
+    add(
+        "--vllm-python",
+        type=_program,
+        metavar="PATH",
+        **_or_variable("BENCHMARK_VLLM_PYTHON", "a Python that has vLLM"),
+    )
+    add(
+        "--llama-cpp",
+        type=_folder,
+        metavar="PATH",
+        **_or_variable("BENCHMARK_LLAMA_CPP", "llama.cpp's source, with its build"),
+    )
+    add("--peers", type=_peers, help=f"run these, of {','.join(WORKERS)} (default: those that may be the fastest)")
     add("--json", action="store_true", help="print JSON instead of Markdown")
     return parser
+
+
+def _or_variable(name: str, meaning: str) -> dict[str, Any]:
+    return {"default": os.environ.get(name) or None, "help": f"{meaning} (default: ${name})"}
+
+
+def _peers(text: str) -> list[str]:
+    if unknown := set(text.split(",")) - set(WORKERS):
+        raise argparse.ArgumentTypeError(f"{', '.join(sorted(unknown))} is not one of {', '.join(WORKERS)}")
+    return text.split(",")
+
+
+def _folder(name: str) -> Path:
+    if not os.path.isdir(name):
+        raise argparse.ArgumentTypeError(f"{name} is not a folder")
+    return Path(name).absolute()
 
 
 def _positive(text: str) -> int:

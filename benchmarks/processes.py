@@ -15,13 +15,18 @@ from typing import Any
 from benchmarks.errors import BenchmarkError
 
 ROOT = Path(__file__).resolve().parent.parent
+OUR_PYTHON = Path(sys.executable)
 _PINS = ROOT / "benchmarks" / "peers.txt"
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-def run_worker(python: Path, worker: str, request: dict[str, Any]) -> tuple[dict[str, Any], float, int]:
-    """The worker's reply, the seconds that its whole process took, and its peak resident bytes."""
-    environment = {"CUDA_VISIBLE_DEVICES": "0", **os.environ, "PYTHONPATH": str(ROOT), "HF_HUB_DISABLE_TELEMETRY": "1"}
+def run_worker(
+    python: Path, worker: str, request: dict[str, Any], variables: dict[str, str] | None = None
+) -> tuple[dict[str, Any], float, int]:
+    """The worker's reply, the seconds that its whole process took, and the peak resident bytes of it or a child."""
+    paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = {"CUDA_VISIBLE_DEVICES": "0", **os.environ, "PYTHONPATH": paths, "HF_HUB_DISABLE_TELEMETRY": "1"}
+    environment |= variables or {}
     # An empty working folder keeps one run from finding, and reusing, what another saved.
     with tempfile.TemporaryDirectory(prefix="tutelage-benchmark-") as name:
         folder = Path(name)

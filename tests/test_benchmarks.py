@@ -11,12 +11,13 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import __main__ as command
-from benchmarks import contest
 from benchmarks.errors import BenchmarkError
-from benchmarks.jobs import JOBS
 from benchmarks.processes import run_worker
-from benchmarks.results import Result, Run, Side, loss_tolerances
 from benchmarks.search import search
+from benchmarks.sides import Side
+from benchmarks.training import contest
+from benchmarks.training.jobs import JOBS
+from benchmarks.training.results import Result, TrainingRun, loss_tolerances
 from benchmarks.workers.protocol import Work
 from benchmarks.workers.sft_flops import decoder_flops, t5_flops
 
@@ -39,7 +40,7 @@ class StandInWorkers:
 
     def __call__(self, python, worker, request):
         if worker == "machine":
-            return {"description": "A CPU", "device": "cpu", "precision": "fp32", "peak_flops": 1e9}, 1, 1
+            return {"description": "A CPU", "device": "cpu", "precision": "fp32", "peak_flops": 1e9, "threads": 2}, 1, 1
         steps, settings = Work(**request["work"]).steps, request["settings"]
         if worker == "sft_flops":
             return {"flops": [9e9] + [1.5e9] * (steps - 1)}, 1, 1
@@ -65,7 +66,7 @@ def test_work_is_the_first_short_dialogues_with_a_warm_up_step(data):
     work = JOBS["sft-full"].work(data, steps=2, precision="fp32")
     assert work.steps == 3
     assert [row["summary"] for row in work.rows] == [str(index) for index in range(0, 48, 2)]
-    with pytest.raises(BenchmarkError, match="45 short dialogues and 48 are needed"):
+    with pytest.raises(BenchmarkError, match="45 rows that suit the job and 48 are needed"):
         JOBS["sft-full"].work(data, steps=5, precision="fp32")
 
 
@@ -122,9 +123,11 @@ def test_the_search_builds_on_its_best_skips_failures_and_repeats_nothing():
     ],
 )
 def test_every_run_must_agree_and_only_lora_may_drift(algo, losses, agree):
-    expected = Run([2.0, 1.0], [1.0], 1.0, 1)
+    expected = TrainingRun(losses=[2.0, 1.0], step_seconds=[1.0], seconds=1.0, process_seconds=1.0, peak_bytes=1)
     ours, peer = Side({}, [expected, replace(expected, losses=losses)]), Side({}, [expected])
-    assert Result("job", "model", 3, 1, loss_tolerances(algo, "fp32", 2), ours, [peer]).losses_agree is agree
+    tolerances = loss_tolerances(algo, "fp32", 2)
+    result = Result(job="job", model="model", target=3, ours=ours, peers=[peer], limit_seconds=1, tolerances=tolerances)
+    assert result.sound is agree
 
 
 def test_a_side_that_stops_early_is_refused():

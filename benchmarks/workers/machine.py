@@ -20,7 +20,8 @@ def main() -> None:
     if precision == "auto":
         precision = "bf16" if _has_bf16(device) else "fp32"
     peak = _peak_flops(device, torch.bfloat16 if precision == "bf16" else torch.float32)
-    write_reply(description=_description(device), device=device, precision=precision, peak_flops=peak)
+    threads = torch.get_num_threads()
+    write_reply(description=_description(device), device=device, precision=precision, peak_flops=peak, threads=threads)
 
 
 def _cpu_info(field: str) -> str:

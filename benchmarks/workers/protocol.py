@@ -1,11 +1,15 @@
 """What the harness and a worker tell each other, through two files in the worker's working folder."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 Settings = dict[str, Any]  # the peer's options for speed; one that is absent has the peer's default
+Answers = list[list[int]]  # the new tokens of each answer, end token included; a prompt's n answers are adjacent
+OPENING = 16  # the tokens of a warm-up's answers, and those by which two sides' answers are compared
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,33 @@ class Work:
         return len(self.rows) // self.batch_size
 
 
+@dataclass(frozen=True)
+class Generation:
+    """All that decides the result of a generation job. A prompt is a text for Tutelage and token ids for a peer."""
+
+    model: str
+    warm_up: list[Any]  # other prompts, so that no side's prefix cache holds any of the timed work
+    prompts: list[Any]
+    max_tokens: int
+    min_tokens: int = 0
+    n: int = 1
+    temperature: float = 0.0
+    top_p: float = 1.0
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("max_tokens", "min_tokens", "n", "temperature", "top_p")}
+
+    def shortened(self, prompts: list[Any], tokens: int) -> "Generation":
+        tokens = min(tokens, self.max_tokens)
+        return replace(self, prompts=prompts, max_tokens=tokens, min_tokens=min(tokens, self.min_tokens))
+
+
+def shared_length(sequences: Sequence[Sequence[Any]]) -> int:
+    """The length of the start that all have in common."""
+    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False)))
+
+
 def read_request() -> dict[str, Any]:
     return json.loads(Path("request.json").read_text())
 
@@ -34,6 +65,11 @@ def read_request() -> dict[str, Any]:
 def read_work() -> tuple[Work, Settings]:
     request = read_request()
     return Work(**request["work"]), request["settings"]
+
+
+def read_generation() -> tuple[Generation, Settings]:
+    request = read_request()
+    return Generation(**request["work"]), request["settings"]
 
 
 def write_reply(**reply: Any) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from benchmarks.workers.protocol import Work, read_work, write_reply
-from benchmarks.workers.sft_tokens import IGNORED, Example, tokenized_steps
+from benchmarks.workers.tokens import IGNORED, Example, tokenized_steps
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from datasets import Dataset
 
 from benchmarks.workers.clock import StepClock
 from benchmarks.workers.protocol import Settings, Work, read_work
-from benchmarks.workers.sft_tokens import tokenized_steps
+from benchmarks.workers.tokens import tokenized_steps
 
 _PASSED_ON = ("activation_checkpointing", "padding_free", "torch_compile")
 

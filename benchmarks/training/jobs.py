@@ -1,16 +1,12 @@
 """What is timed. A job names its work, the worker for each side, and the settings that its peer may choose from."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.errors import BenchmarkError
+from benchmarks.data import SMOLLM2, SUMMARIZE, dialogues
 from benchmarks.workers.protocol import Settings, Work
 
-PROMPT = "Summarize the following conversation.\n\n{dialogue}\n\nSummary: "
 BATCH_SIZE = 8
-MAX_DIALOGUE_CHARACTERS = 1300
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # On a CPU, TRL's chunked head scores every position and does so again for the gradient, so plain Trainer may win.
 _DECODER_TRAINERS = ("SFTTrainer", "Trainer")
 
@@ -29,8 +25,8 @@ class Job:
 
     def work(self, data: Path, steps: int, precision: str) -> Work:
         """The rows and options for one warm-up step and `steps` timed ones."""
-        rows = dialogues(data / "dialogsum" / "train.jsonl", BATCH_SIZE * (1 + steps))
-        return Work(self.model, self.algo, self.lr, precision, BATCH_SIZE, PROMPT, rows)
+        rows = dialogues(data, BATCH_SIZE * (1 + steps))
+        return Work(self.model, self.algo, self.lr, precision, BATCH_SIZE, SUMMARIZE, rows)
 
     def peer_defaults(self) -> Settings:
         return {"trainer": self.trainers[0]}
@@ -67,14 +63,3 @@ JOBS = {
         Job("t5-lora", "google/flan-t5-base", "lora", lr=5e-4, target=2.5, trainers=("Seq2SeqTrainer",)),
     )
 }
-
-
-def dialogues(path: Path, count: int) -> list[dict[str, str]]:
-    """The first `count` short dialogues of a DialogSum file, with their summaries."""
-    if not path.is_file():
-        raise BenchmarkError(f"{path} is missing. It is DialogSum's training split (github.com/cylnlp/dialogsum).")
-    with path.open(encoding="utf-8") as lines:
-        rows = [row for row in map(json.loads, lines) if len(row["dialogue"]) < MAX_DIALOGUE_CHARACTERS]
-    if len(rows) < count:
-        raise BenchmarkError(f"{path} has {len(rows)} short dialogues and {count} are needed. Lower --steps.")
-    return [{"dialogue": row["dialogue"], "summary": row["summary"]} for row in rows[:count]]

@@ -1,7 +1,6 @@
-"""Measures one job: the sides take turns, so that a machine that drifts treats them alike."""
+"""Measures one training job."""
 
 import sys
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -9,13 +8,13 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.errors import BenchmarkError
-from benchmarks.jobs import Job
-from benchmarks.processes import run_worker
-from benchmarks.results import Result, Run, Side, loss_tolerances
+from benchmarks.processes import OUR_PYTHON, run_worker
 from benchmarks.search import search
+from benchmarks.sides import Side, take_turns
+from benchmarks.training.jobs import Job
+from benchmarks.training.results import Result, TrainingRun, loss_tolerances
 from benchmarks.workers.protocol import Settings, Work
 
-OUR_PYTHON = Path(sys.executable)
 _FINALISTS = 2  # for each trainer
 _SEARCH_STEPS = 3  # the warm-up and two timed ones
 
@@ -29,16 +28,18 @@ class Contest:
     defaults: bool
 
     def measure(self, job: Job, work: Work) -> Result:
-        def run_ours() -> Run:
+        def run_ours() -> TrainingRun:
             return _run(job, OUR_PYTHON, job.our_worker, work, {})
 
-        def run_peer(settings: Settings) -> Run:
+        def run_peer(settings: Settings) -> TrainingRun:
             return _run(job, self.peer_python, job.peer_worker, work, settings)
 
         # This also reads the model once, so that neither side pays for a download or a cold disk.
         flops = run_worker(OUR_PYTHON, job.flops_worker, {"work": asdict(work), "settings": {}})[0]["flops"]
         candidates = self._candidates(job, work)
         ours, peers = take_turns(run_ours, run_peer, candidates, self.rounds)
+        if self.defaults:
+            peers.append(Side(job.peer_defaults(), [run_peer(job.peer_defaults())]))
         return Result(
             job=job.name,
             model=job.model,
@@ -47,7 +48,6 @@ class Contest:
             tolerances=loss_tolerances(work.algo, work.precision, work.steps),
             ours=ours,
             peers=peers,
-            defaults=Side(job.peer_defaults(), [run_peer(job.peer_defaults())]) if self.defaults else None,
         )
 
     def _candidates(self, job: Job, work: Work) -> list[Settings]:
@@ -57,7 +57,7 @@ class Contest:
         short_work = replace(work, rows=work.rows[: _SEARCH_STEPS * work.batch_size])
 
         def seconds(settings: Settings) -> float:
-            return fmean(_run(job, self.peer_python, job.peer_worker, short_work, settings).step_seconds)
+            return _run(job, self.peer_python, job.peer_worker, short_work, settings).seconds
 
         finalists = []
         for trainer in job.trainers:
@@ -66,28 +66,23 @@ class Contest:
         return finalists
 
 
-def take_turns(
-    run_ours: Callable[[], Run], run_peer: Callable[[Settings], Run], candidates: list[Settings], rounds: int
-) -> tuple[Side, list[Side]]:
-    """Every candidate runs in the first round, and only the fastest so far in each later one."""
-    ours = Side({}, [run_ours()])
-    peers = [Side(settings, [run_peer(settings)]) for settings in candidates]
-    for _ in range(rounds - 1):
-        ours.runs.append(run_ours())
-        best = min(peers, key=lambda side: side.seconds)
-        best.runs.append(run_peer(best.settings))
-    return ours, peers
-
-
-def read_run(reply: dict[str, Any], process_seconds: float, peak_bytes: int, steps: int) -> Run:
+def read_run(reply: dict[str, Any], process_seconds: float, peak_bytes: int, steps: int) -> TrainingRun:
     """A step lasts from the end of the one before, which leaves out loading and the warm-up step."""
     if len(reply["losses"]) != steps:
         raise BenchmarkError(f"A side took {len(reply['losses'])} steps, not {steps}.")
     step_seconds = [end - start for start, end in pairwise(reply["step_ends"])]
-    return Run(reply["losses"], step_seconds, process_seconds, peak_bytes, reply["peak_gpu_bytes"], reply["versions"])
+    return TrainingRun(
+        seconds=fmean(step_seconds),  # not the median, as steps differ in length
+        process_seconds=process_seconds,
+        peak_bytes=peak_bytes,
+        peak_gpu_bytes=reply["peak_gpu_bytes"],
+        versions=reply["versions"],
+        losses=reply["losses"],
+        step_seconds=step_seconds,
+    )
 
 
-def _run(job: Job, python: Path, worker: str, work: Work, settings: Settings) -> Run:
+def _run(job: Job, python: Path, worker: str, work: Work, settings: Settings) -> TrainingRun:
     run = read_run(*run_worker(python, worker, {"work": asdict(work), "settings": settings}), steps=work.steps)
-    print(f"{job.name}: {fmean(run.step_seconds):.3g} s a step, {worker} {settings or ''}", file=sys.stderr)
+    print(f"{job.name}: {run.seconds:.3g} s a step, {worker} {settings or ''}", file=sys.stderr)
     return run

@@ -1,0 +1,37 @@
+"""The rows that jobs are made of, read from the test data's folder."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.errors import BenchmarkError
+
+Rows = list[dict[str, str]]
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SUMMARIZE = "Summarize the following conversation.\n\n{dialogue}\n\nSummary: "
+_MAX_DIALOGUE_CHARACTERS = 1300
+_SOURCES = {
+    "dialogsum": "DialogSum (github.com/cylnlp/dialogsum)",
+    "formats": "LLaMA-Factory's demo data (github.com/hiyouga/LLaMA-Factory)",
+    "gsm8k": "GSM8K (github.com/openai/grade-school-math)",
+    "instruct": "github.com/rasbt/LLMs-from-scratch",
+}
+
+
+def first_rows(data: Path, name: str, count: int, keep: Callable[[dict[str, str]], bool] = bool) -> Rows:
+    """The first `count` rows to `keep` of a JSON or JSON Lines file."""
+    path = data / name
+    if not path.is_file():
+        raise BenchmarkError(f"{path} is missing. It comes from {_SOURCES[path.parent.name]}.")
+    content = path.read_bytes()
+    rows = list(filter(keep, json.loads(content) if path.suffix == ".json" else map(json.loads, content.splitlines())))
+    if len(rows) < count:
+        raise BenchmarkError(f"{path} has {len(rows)} rows that suit the job and {count} are needed.")
+    return rows[:count]
+
+
+def dialogues(data: Path, count: int) -> Rows:
+    """DialogSum's first short dialogues, with their summaries."""
+    rows = first_rows(data, "dialogsum/train.jsonl", count, lambda row: len(row["dialogue"]) < _MAX_DIALOGUE_CHARACTERS)
+    return [{"dialogue": row["dialogue"], "summary": row["summary"]} for row in rows]

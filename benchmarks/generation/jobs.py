@@ -1,0 +1,40 @@
+"""What is timed. A job names its work, its target, and each peer's fastest settings as the search found them."""
+
+from dataclasses import dataclass, replace
+
+from benchmarks.generation import workloads
+from benchmarks.generation.peers import CTRANSLATE2, LLAMA, TRANSFORMERS, VLLM
+from benchmarks.workers.protocol import Settings
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    workload: workloads.Workload
+    target: float  # the ratio to reach
+    peers: tuple[Settings, ...]
+    rivals: tuple[str, ...]  # the peers that may be the fastest; the others run only when asked for
+    precision: str | None = None  # a quantization of ours
+    quantized_peers: tuple[Settings, ...] = ()
+    whole_process: bool = False
+
+
+_VLLM = {"peer": VLLM, "dtype": "float32"}
+_LLAMA = {"peer": LLAMA, "dtype": "f16"}
+_CTRANSLATE2 = {"peer": CTRANSLATE2, "dtype": "float32"}
+_TRANSFORMERS = {"peer": TRANSFORMERS, "dtype": "float32"}
+_ALL = (_VLLM, _LLAMA, _CTRANSLATE2, _TRANSFORMERS)
+_SUMMARIES = Job("summaries", workloads.SUMMARIES, 1.1, _ALL, (VLLM, LLAMA))
+_INT8_PEERS = (_LLAMA | {"dtype": "q8_0"}, _CTRANSLATE2 | {"dtype": "int8"})
+JOBS = {
+    job.name: job
+    for job in (
+        _SUMMARIES,
+        replace(_SUMMARIES, name="summaries-int8", target=1.5, precision="int8", quantized_peers=_INT8_PEERS),
+        replace(_SUMMARIES, name="summaries-process", target=1.3, whole_process=True),
+        Job("fewshot", workloads.FEWSHOT, 2.5, _ALL, (VLLM, LLAMA)),
+        Job("t5", workloads.T5, 3, (_CTRANSLATE2, _TRANSFORMERS), (CTRANSLATE2, TRANSFORMERS)),
+        Job("single", workloads.SINGLE, 0.8, _ALL, (VLLM, LLAMA)),
+        Job("ragged", workloads.RAGGED, 1, _ALL, (VLLM, LLAMA)),
+    )
+}

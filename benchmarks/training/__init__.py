@@ -1,0 +1,1 @@
+"""The training jobs: seconds for a step, beside TRL and transformers."""

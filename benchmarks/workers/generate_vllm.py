@@ -1,0 +1,26 @@
+"""Generation by vLLM's offline engine. Settings are arguments of its `LLM`."""
+
+from importlib.metadata import version
+
+from benchmarks.workers.generate_timed import time_generation
+from benchmarks.workers.protocol import Answers, Generation, read_generation
+
+
+def main() -> None:
+    import vllm
+
+    work, settings = read_generation()
+    longest = max(map(len, [*work.warm_up, *work.prompts])) + work.max_tokens
+    # Rounded up, so that jobs share one compiled model.
+    engine = vllm.LLM(work.model, max_model_len=max(longest, 2048), **settings)
+
+    def generate(work: Generation) -> Answers:
+        prompts = [{"prompt_token_ids": ids} for ids in work.prompts]
+        results = engine.generate(prompts, vllm.SamplingParams(**work.sampling, detokenize=False), use_tqdm=False)
+        return [list(answer.token_ids) for result in results for answer in result.outputs]
+
+    time_generation(work, generate, {"vllm": vllm.__version__, "torch": version("torch")})
+
+
+if __name__ == "__main__":
+    main()

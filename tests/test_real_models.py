@@ -4,6 +4,7 @@ import re
 
 import pytest
 from tiny import answer_elsewhere, load_elsewhere, losses
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from tutelage import Data, InputError, Model
 from tutelage.demo import BASE_MODEL, run_demo
@@ -60,3 +61,37 @@ def test_the_first_loss_on_dialogsum_is_trls(test_data):
     short = talks[:20].transform(lambda row: row if len(row["dialogue"]) < 1300 else None)[:8]
     tuned = Model(BASE_MODEL, precision="fp32").finetune(short, max_steps=1, save_checkpoints=False)
     assert losses(tuned) == pytest.approx([2.06365], abs=2e-5)
+
+
+QUESTIONS = [
+    "The capital of France is",
+    "Translate to German: My brother bought three green apples at the market yesterday, and ate them all.",
+    "The capital of France is a city that",
+    "Why?",
+]
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", BASE_MODEL, T5])
+def test_greedy_and_beam_answers_are_transformers_own(name, monkeypatch):
+    model, tokenizer = Model(name, precision="fp32"), AutoTokenizer.from_pretrained(name)
+    network = (AutoModelForSeq2SeqLM if name == T5 else AutoModelForCausalLM).from_pretrained(name, dtype="float32")
+    end = network.generation_config.eos_token_id
+
+    def theirs(prompt, beams, n):
+        inputs = tokenizer(prompt, return_tensors="pt")
+        rows = network.generate(**inputs, max_new_tokens=14, num_beams=beams, num_return_sequences=n, pad_token_id=end)
+        rows = rows[:, 1 if name == T5 else inputs["input_ids"].shape[1] :].tolist()
+        return [row[: row.index(end) + 1] if end in row else row for row in rows]
+
+    def ours(prompts, beams, n):
+        found = model.generate(prompts, raw=True, max_tokens=14, num_beams=beams, n=n)
+        return [[answer.token_ids for answer in answers] for answers in found]
+
+    expected = {search: [theirs(prompt, *search) for prompt in QUESTIONS] for search in ((1, 1), (3, 2))}
+    for search, answers in expected.items():
+        assert ours(QUESTIONS, *search) == answers
+    model.unload()
+    monkeypatch.setattr("tutelage.engines.native.spare_tokens", lambda _: 60)
+    monkeypatch.setattr("tutelage.engines.scheduler._STEPS_AHEAD", 0)
+    for search, answers in expected.items():
+        assert ours(QUESTIONS[::-1], *search) == answers[::-1]

@@ -8,7 +8,7 @@ from tutelage.engines.engine import most_rows, spare_tokens, working
 from tutelage.engines.prefixes import Prefixes
 from tutelage.engines.requests import Request
 from tutelage.engines.scheduler import Scheduler
-from tutelage.network import hardware
+from tutelage.network import pages
 from tutelage.network.cached import CachedDecoder
 from tutelage.network.packed import PackedNetwork
 
@@ -23,7 +23,7 @@ class NativeEngine:
 
     def run(self, windows: Iterable[Sequence[Request]], chooser: Chooser, scale: float = 1) -> Iterator[list[Search]]:
         network = self._network
-        with hardware.reusing_memory(network.device):
+        with pages.reusing_memory(network.device):
             with working(network):
                 decoder, spare = network.decoder, spare_tokens(network)
                 first = max(1, min(spare, _FIRST_SLOTS, _FIRST_BYTES // network.cache_bytes_per_token()))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tutelage.engines.choosing import Chooser, Search
 from tutelage.engines.engine import most_rows, spare_tokens, working
 from tutelage.engines.requests import Request
-from tutelage.network import hardware
+from tutelage.network import hardware, pages
 from tutelage.network.plain import PaddedRows, PlainNetwork
 
 _PROMPT_PASSES = 8  # a batch's prompts run in one pass, which may be this many times the usual size
@@ -19,7 +19,7 @@ class PaddedEngine:
     def run(self, windows: Iterable[Sequence[Request]], chooser: Chooser, scale: float = 1) -> Iterator[list[Search]]:
         network = self._network
         most = 1 if self._serial else max(1, most_rows(network, scale) // chooser.width)
-        with hardware.reusing_memory(network.device):
+        with pages.reusing_memory(network.device):
             for searches in (batch for window in windows for batch in self._batches(window, most, chooser.width)):
                 rows = PaddedRows(network, [search.request.prompt for search in searches])
                 while searches:

@@ -11,7 +11,7 @@ from tutelage.files import check_name, output_root
 from tutelage.jobs.inference import benchmark
 from tutelage.jobs.open_model import OpenModel
 from tutelage.jobs.splits import Splits
-from tutelage.network import hardware
+from tutelage.network import hardware, pages
 from tutelage.network.tuning import FullTuning, LoraTuning, Tuning
 from tutelage.options import BenchmarkOptions, FinetuneOptions
 from tutelage.progress import counted, say
@@ -85,7 +85,7 @@ class Finetuning:
             accelerators = [] if device.type == "cpu" else [device]
             with torch.random.fork_rng(accelerators, device_type=device.type), torch.enable_grad():
                 loop = self._prepare()
-                with hardware.reusing_memory(device):
+                with pages.reusing_memory(device):
                     earlier = self._extending.folder if self._extending else None
                     state = loop.run(run.begin(earlier), resumable_step(earlier) if earlier else None)
             self._publish(state, loop.validation)

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from tutelage.network import hardware
+from tutelage.network import hardware, pages
 from tutelage.network.forest import Branch
 from tutelage.network.layers import swap_layers
 from tutelage.network.parts import cut
@@ -69,7 +69,7 @@ class Network(ABC):
     @contextmanager
     def sampling(self) -> Iterator[None]:
         """Work without gradients, on the weights' fastest form. That is made at first use, and kept."""
-        with self._one_thread, torch.no_grad(), hardware.reusing_memory(self.device):
+        with self._one_thread, torch.no_grad(), pages.reusing_memory(self.device):
             for projection in self.projections.values():
                 if not projection.prepared:
                     projection.prepare(self.device)

@@ -70,7 +70,10 @@ class CachedDecoder:
             spare = rounded_up(rows) - rows
             tokens, kinds = tokens + [0] * spare, [kind + [np.array([SPARE_SLOT])] * spare for kind in kinds]
         shape = len(tokens), *(size for kind in kinds for size in self._reader.shape(kind))
-        step = self._steps[shape] = self._steps.pop(shape, None) or self._new_step(len(tokens), len(kinds))
+        if shape not in self._steps:
+            self._steps[shape] = self._new_step(len(tokens), len(kinds))
+        step = self._steps[shape]
+        self._steps.move_to_end(shape)
         if len(self._steps) > _KEPT_STEPS[self._device.type]:
             self._steps.popitem(last=False)
 

@@ -1,18 +1,11 @@
 """What the machine can do: its device, its arithmetic and its free memory."""
 
-import ctypes
-import math
-import mmap
-import platform
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
-from torch import Tensor
 
 from tutelage.errors import InputError, RunError
 
@@ -22,9 +15,6 @@ _CGROUP_FILES = (  # limit, usage, statistics, and the statistic for cache that 
     ("memory.max", "memory.current", "memory.stat", "inactive_file"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat", "total_inactive_file"),
 )
-_HAS_GLIBC = platform.libc_ver()[0] == "glibc"
-_TUNED = threading.Lock()  # held by the outermost `reusing_memory`
-_HUGE_PAGE = 2 << 20
 
 
 @dataclass
@@ -75,17 +65,6 @@ def has_onednn_bf16() -> bool:
     )
 
 
-def lasting_zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On a CPU, apart from the heap: in huge pages, taken only as they are written and given back when freed."""
-    size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.zeros(shape, dtype=dtype, device=device)
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):  # a kernel without huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=dtype).view(*shape)
-
-
 def free_memory(device: torch.device) -> int:
     """Bytes that can still be allocated on `device`."""
     if device.type == "cuda":
@@ -115,23 +94,3 @@ def _room_in_cgroups() -> Iterator[int]:
             if (folder / limit).exists() and (ceiling := (folder / limit).read_text().strip()).isdigit():
                 counts = dict(line.split() for line in (folder / statistics).read_text().splitlines())
                 yield int(ceiling) - int((folder / usage).read_text()) + int(counts.get(cache, 0))
-
-
-@contextmanager
-def reusing_memory(device: torch.device) -> Iterator[None]:
-    """Have glibc keep freed tensors' pages, since writing to fresh ones is several times slower."""
-    if device.type != "cpu" or not _HAS_GLIBC or not _TUNED.acquire(blocking=False):
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    trim_threshold, mmap_threshold, most_mmaps = -1, -3, -4
-    libc.mallopt(most_mmaps, 0)
-    libc.mallopt(trim_threshold, 2**31 - 1)
-    try:
-        yield
-    finally:
-        libc.mallopt(most_mmaps, 65536)
-        libc.mallopt(mmap_threshold, 32 << 20)  # these two are where glibc's own tuning ends up
-        libc.mallopt(trim_threshold, 64 << 20)
-        libc.malloc_trim(0)
-        _TUNED.release()

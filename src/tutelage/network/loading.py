@@ -1,5 +1,6 @@
 """From a model's files to its configuration, its tokenizer and a network."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,7 +12,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto import modeling_auto
 
 from tutelage.errors import InputError
-from tutelage.network import hardware
+from tutelage.network import hardware, pages
 from tutelage.network.adapters import Adapter, merge_adapter
 from tutelage.network.base import Network
 from tutelage.network.families import auto_class, is_t5, quiet
@@ -101,11 +102,14 @@ class Loader:
             replaced = set()
         self._place(model, self.dtype, {id(model.get_submodule(name).weight) for name in replaced})
         network = self._wrapped(model.requires_grad_(False), padded)
-        for name in replaced:
-            layer = network.projections[name]
-            # The head turns its errors into the logits', so it keeps 8 bits.
-            layer.prepare(network.device, 8 if bits and layer is model.get_output_embeddings() else bits)
-            layer.drop_weight(network.device)
+        users = Counter(weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False))
+        with pages.reusing_memory(network.device):
+            for layer in (layer for name, layer in network.projections.items() if name in replaced):
+                # The head's errors are the logits', so it keeps 8 bits.
+                layer.prepare(network.device, 8 if bits and layer is model.get_output_embeddings() else bits)
+                if network.device.type == "cpu" and users[layer.weight.data_ptr()] == 1 and not self.weights_in_memory:
+                    pages.discard(layer.weight)
+                layer.drop_weight(network.device)
         return network
 
     def _model(self, vocabulary_size: int, in_fp32: bool, bytes_on_device: float) -> tuple[Any, Adapter | None]:

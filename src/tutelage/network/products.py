@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tutelage.network import hardware
+from tutelage.network import hardware, pages
 from tutelage.network.kernels import panels
 from tutelage.network.kernels.launch import as_array, launch, share_threads
 from tutelage.network.kernels.rows import to_integers
@@ -15,11 +15,11 @@ from tutelage.network.kernels.simd import LANES
 from tutelage.network.quantization import quantize, two_to_a_byte
 
 Product = Callable[[Tensor], Tensor]  # [rows, inputs] -> [rows, outputs]
-_CHUNK = 2**20  # weights that are converted at a time
+_CHUNK = 2**18  # weights that are converted at a time
 
 
 def prepare_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, bits: int | None) -> Product:
-    """`weight` is [outputs, inputs]."""
+    """`weight` is [outputs, inputs]. On a CPU the result holds a copy of it."""
     on_cpu = weight.device.type == "cpu"
     if on_cpu and dtype != torch.float16 and not (dtype == torch.bfloat16 and hardware.has_onednn_bf16()):
         return _Panels(weight, bias, dtype, bits)
@@ -28,7 +28,7 @@ def prepare_product(weight: Tensor, bias: Tensor | None, dtype: torch.dtype, bit
         return _Expanding(weight, bias, dtype, bits)
     if on_cpu and dtype == torch.bfloat16:
         return through_onednn(weight.to(dtype), bias)
-    return partial(functional.linear, weight=weight.to(dtype), bias=bias)
+    return partial(functional.linear, weight=weight.to(dtype, copy=on_cpu), bias=bias)
 
 
 def through_onednn(weight: Tensor, bias: Tensor | None) -> Product:
@@ -43,12 +43,15 @@ class _Panels:
         (self._outputs, inputs), self._dtype, self._bits = weight.shape, dtype, bits
         chunks = weight.split(max(1, _CHUNK // inputs // LANES) * LANES)
         halved = torch.bfloat16 in (dtype, weight.dtype) or all(each.equal(each.bfloat16().float()) for each in chunks)
-        laid_out = [_integer_panels(each, bits) if bits else _float_panels(each, halved) for each in chunks]
-        weights, scales, (self._group, *_) = zip(*laid_out, strict=True)
-        joined = hardware.lasting_zeros(
-            (sum(map(len, weights)), *weights[0].shape[1:]), weights[0].dtype, weight.device
-        )
-        self._weights, self._scales = torch.cat(weights, out=joined).numpy(), torch.cat(scales).numpy()
+        count, filled, scales = -(-self._outputs // LANES), 0, []
+        for chunk in chunks:
+            laid_out, own_scales, self._group = _integer_panels(chunk, bits) if bits else _float_panels(chunk, halved)
+            if not filled:
+                whole = pages.lasting_zeros((count, *laid_out.shape[1:]), laid_out.dtype, weight.device, together=True)
+            whole[filled : filled + len(laid_out)] = laid_out
+            filled += len(laid_out)
+            scales.append(own_scales)
+        self._weights, self._scales = whole.flatten(2).numpy(), torch.cat(scales).numpy()
         bias = torch.zeros(self._outputs) if bias is None else bias.detach().float()
         self._bias = functional.pad(bias, (0, -self._outputs % LANES)).numpy()
 
@@ -73,11 +76,11 @@ def _in_panels(weight: Tensor) -> Tensor:
 
 
 def _float_panels(weight: Tensor, halved: bool) -> tuple[Tensor, Tensor, int]:
+    laid_out = _in_panels(weight.bfloat16() if halved else weight.float())
     if halved:
-        laid_out = _in_panels(weight.bfloat16()).unflatten(1, (2, -1)).permute(0, 3, 2, 1).contiguous()
-        laid_out = laid_out.flatten(2).view(torch.int32)
-    else:
-        laid_out = _in_panels(weight.float()).transpose(1, 2).contiguous()
+        low, high = laid_out.view(torch.int16).int().chunk(2, 1)
+        laid_out = (low & 0xFFFF) | (high << 16)
+    laid_out = laid_out.transpose(1, 2)
     return laid_out, torch.empty(len(laid_out), 0, LANES), weight.shape[1]
 
 
@@ -86,8 +89,8 @@ def _integer_panels(weight: Tensor, bits: int) -> tuple[Tensor, Tensor, int]:
     steps = quantized.levels.flatten(1).unflatten(1, (-1, in_step))[:, : -(-weight.shape[1] // in_step)]
     if bits == 4:
         steps = two_to_a_byte(steps[..., :2], steps[..., 2:]).view(torch.uint8)
-    laid_out, scales = (_in_panels(each).transpose(1, 2).contiguous() for each in (steps, quantized.scales))
-    return laid_out.flatten(2), scales, quantized.levels.shape[2] // in_step
+    laid_out, scales = (_in_panels(each).transpose(1, 2) for each in (steps, quantized.scales))
+    return laid_out, scales.contiguous(), quantized.levels.shape[2] // in_step
 
 
 class _Expanding:

@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from tutelage.network import hardware
+from tutelage.network import pages
 from tutelage.network.attention.interface import Scoring
 from tutelage.network.attention.tiled import in_lanes
 
@@ -36,7 +36,7 @@ class Cache:
 
     @staticmethod
     def _allocate(slots: int, like: Tensor) -> Tensor:
-        return hardware.lasting_zeros((slots, *like.shape[1:]), like.dtype, like.device)
+        return pages.lasting_zeros((slots, *like.shape[1:]), like.dtype, like.device)
 
 
 class Reader(Protocol):

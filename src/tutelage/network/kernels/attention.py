@@ -20,7 +20,7 @@ from tutelage.network.kernels.simd import (
     repeated,
     store,
 )
-from tutelage.network.kernels.tiles import HIDDEN, ROWS, compiled, gather, product, scratch, squashed
+from tutelage.network.kernels.tiles import HIDDEN, ROWS, compiled, gather, product, scratch, set_lane, squashed
 
 
 @compiled
@@ -42,9 +42,8 @@ def _read_tile(rows: Any, columns: Any, states: Any, head: int, tokens: Any) -> 
     gather(rows, states, head, tokens)
     for at in range(len(tokens) * rows.shape[1], rows.size, LANES):
         store(rows, at, repeated(0))
-    for column in range(rows.shape[1]):
-        for row in range(LANES):
-            columns[column, row] = rows[row, column]
+    for row in range(LANES):
+        set_lane(columns, row, rows[row])
 
 
 @compiled

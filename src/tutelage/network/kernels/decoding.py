@@ -23,10 +23,10 @@ from tutelage.network.kernels.simd import (
     repeated_from,
     store,
 )
-from tutelage.network.kernels.tiles import HIDDEN, ROWS, compiled, gather, product, scratch, squashed
+from tutelage.network.kernels.tiles import HIDDEN, ROWS, compiled, gather, product, scratch, set_lane, squashed
 
 BLOCK = 128  # keys
-_AHEAD = 4  # keys that are on their way from memory
+_AHEAD = 2  # tokens of each stream that are on their way from memory
 
 
 @compiled
@@ -41,24 +41,74 @@ def _join(running: Any, query: int, values: Any, row: int, highest: float, total
         store(sums, at, multiply_add(load(sums, at), old, load(values, row * width + column) * new))
 
 
+@njit(forceinline=True, _nrt=False)
+def _four(slots: Any, index: int, quarter: int, size: int) -> Any:
+    """Where a token from each quarter of a block starts. The last token stands in for any beyond it."""
+    last = len(slots) - 1
+    first, second = slots[min(index, last)], slots[min(index + quarter, last)]
+    third, fourth = slots[min(index + 2 * quarter, last)], slots[min(index + 3 * quarter, last)]
+    return first * size, second * size, third * size, fourth * size
+
+
+@njit(forceinline=True, _nrt=False)
+def _fetch(states: Any, starts: Any, offset: int, width: int) -> None:
+    for column in range(offset, offset + width, 64 // states.itemsize):
+        prefetch(states, starts[0] + column)
+        prefetch(states, starts[1] + column)
+        prefetch(states, starts[2] + column)
+        prefetch(states, starts[3] + column)
+
+
+@compiled
+def _score(scores: Any, queries: Any, first_query: int, keys: Any, slots: Any) -> None:
+    heads, (_, groups, width), quarter = len(scores), keys.shape, (len(slots) + 3) // 4
+    together = heads // groups
+    for key in range(quarter):
+        at, coming = _four(slots, key, quarter, groups * width), _four(slots, key + _AHEAD, quarter, groups * width)
+        for group in range(groups):
+            _fetch(keys, coming, group * width, width)
+            for head in range(group * together, (group + 1) * together):
+                first = second = third = fourth = repeated(0)
+                shift = (first_query + head - group) * width
+                for column in range(group * width, (group + 1) * width, LANES):
+                    query = load(queries, shift + column)
+                    first = multiply_add(load(keys, at[0] + column), query, first)
+                    second = multiply_add(load(keys, at[1] + column), query, second)
+                    third = multiply_add(load(keys, at[2] + column), query, third)
+                    fourth = multiply_add(load(keys, at[3] + column), query, fourth)
+                own, step = scores[head], np.uintp(quarter)
+                to = np.uintp(key)  # unsigned, which spares the check for an index from the end
+                own[to], own[to + step] = lane_sum(first), lane_sum(second)
+                own[to + step + step], own[to + step + step + step] = lane_sum(third), lane_sum(fourth)
+
+
+@compiled
+def _weigh(result: Any, weights: Any, values: Any, slots: Any) -> None:
+    (heads, room), (_, groups, width), quarter = weights.shape, values.shape, (len(slots) + 3) // 4
+    together = heads // groups
+    for to in range(0, heads * width, LANES):
+        store(result, to, repeated(0))
+    for key in range(quarter):
+        at, coming = _four(slots, key, quarter, groups * width), _four(slots, key + _AHEAD, quarter, groups * width)
+        for group in range(groups):
+            _fetch(values, coming, group * width, width)
+            for head in range(group * together, (group + 1) * together):
+                own, shift = head * room + key, (head - group) * width
+                first, second = repeated_from(weights, own), repeated_from(weights, own + quarter)
+                third, fourth = repeated_from(weights, own + 2 * quarter), repeated_from(weights, own + 3 * quarter)
+                for column in range(group * width, (group + 1) * width, LANES):
+                    total = multiply_add(load(values, at[0] + column), first, load(result, shift + column))
+                    total = multiply_add(load(values, at[1] + column), second, total)
+                    total = multiply_add(load(values, at[2] + column), third, total)
+                    store(result, shift + column, multiply_add(load(values, at[3] + column), fourth, total))
+
+
 @compiled
 def _one_row(row: int, slots: Any, distance: int, inputs: Any, cap: float, space: Any, running: Any) -> None:
-    """All heads of one row, a key at a time, in the order of memory. `distance` is from the first key to the query."""
+    """All heads of one row, reading memory in four streams. `distance` is from the first key to the query."""
     (queries, keys, values, bias), (scores, result, summary) = inputs, space
-    (_, groups, width), heads, count = keys.shape, len(bias), len(slots)
-    together, size = heads // groups, groups * width
-    for key in range(count):
-        at, coming, query = slots[key] * size, slots[min(key + _AHEAD, count - 1)] * size, row * heads * width
-        for group in range(groups):
-            for column in range(group * width, (group + 1) * width, 64 // keys.itemsize):
-                prefetch(keys, coming + column)
-                prefetch(values, at + column)
-            for head in range(group * together, (group + 1) * together):
-                total = repeated(0)
-                for column in range(0, width, LANES):
-                    total = multiply_add(load(keys, at + group * width + column), load(queries, query + column), total)
-                scores[head, key] = lane_sum(total)
-                query += width
+    heads, count = len(bias), len(slots)
+    _score(scores, queries, row * heads, keys, slots)
     for head in range(heads):
         lanes = range(head * scores.shape[1], head * scores.shape[1] + count, LANES)
         if cap:
@@ -77,17 +127,7 @@ def _one_row(row: int, slots: Any, distance: int, inputs: Any, cap: float, space
             store(scores, at, weight)
             total = total + weight
         summary[1, head] = lane_sum(total)
-    for at in range(0, heads * width, LANES):
-        store(result, at, repeated(0))
-    for key in range(0, count, 2):  # the weight after the last is zero
-        first, second = slots[key] * size, slots[min(key + 1, count - 1)] * size
-        for group in range(groups):
-            for column in range(0, width, LANES):
-                one, other = load(values, first + group * width + column), load(values, second + group * width + column)
-                for head in range(group * together, (group + 1) * together):
-                    at, weight_at = head * width + column, head * scores.shape[1] + key
-                    added = multiply_add(one, repeated_from(scores, weight_at), load(result, at))
-                    store(result, at, multiply_add(other, repeated_from(scores, weight_at + 1), added))
+    _weigh(result, scores, values, slots)
     for head in range(heads):
         _join(running, row * heads + head, result, head, summary[0, head], summary[1, head])
 
@@ -107,8 +147,7 @@ def _many_rows(rows: Any, slots: Any, inputs: Any, cap: float, space: Any, runni
                 query = chosen[lane] = (
                     rows[(first + lane) // together] * heads + group * together + (first + lane) % together
                 )
-                for column in range(width):
-                    columns[column, lane] = queries[query, column]
+                set_lane(columns, lane, queries[query])
             product(weights, own_keys, width, one, columns, count, width, replace)
             highest, total = repeated(HIDDEN), repeated(0)
             for at in range(0, count * LANES, LANES):

@@ -13,6 +13,7 @@ Integer weights meet inputs of 16 bits. That doubles the products in an instruct
 the outliers in a language model's activations.
 """
 
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -25,13 +26,12 @@ from tutelage.network.kernels.launch import parallel_kernel
 from tutelage.network.kernels.simd import FLOATS, INTEGERS, LANES, fetch_ahead, fused, pair_sums, spread
 
 _TALLEST = 6  # rows whose sums fit in registers
+# By a tile's rows, its panels. Few rows wait for memory, which is nearly twice as fast in several streams as in one.
+_BREADTHS = (0, 3, 3, 2, 1, 1, 1)
+_AHEAD = 768  # bytes of each stream that are on their way
 _BLOCK = 66  # rows that stay in the cache while the panels pass
 _PAIRS, _WORDS = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(ir.IntType(32), LANES // 2)
 _INT64 = ir.IntType(64)
-
-
-def _at(builder: Any, pointer: Any, index: Any, kind: Any) -> Any:
-    return builder.bitcast(builder.gep(pointer, [index]), kind.as_pointer())
 
 
 def _weights(builder: Any, dtype: Any, panel: Any, step: Any) -> list[Any]:
@@ -52,88 +52,90 @@ def _weights(builder: Any, dtype: Any, panel: Any, step: Any) -> list[Any]:
     return [builder.ashr(builder.shl(pairs, _PAIRS(12)), _PAIRS(12)), builder.ashr(pairs, _PAIRS(4))]
 
 
-def _emit_tile(builder: Any, height: int, dtype: Any, pointers: Any, sizes: Any) -> None:
-    """The code for `height` rows of one panel's outputs. Only here can a loop over registers be unrolled."""
-    (out, rows, row_scales, panel, scales, bias), (out_width, width, steps, group, ahead, pace) = pointers, sizes
+def _emit_tile(builder: Any, height: int, breadth: int, dtype: Any, pointers: Any, sizes: Any) -> None:
+    """The code for `height` rows of `breadth` panels. Only here can a loop over registers be unrolled."""
+    out, rows, row_scales, panels, scales, bias = pointers
+    out_width, width, panel_size, scales_size, steps, group, ahead, pace = sizes
     whole = dtype in (types.int8, types.uint8)
     kind = INTEGERS if whole else FLOATS
-    sums = [cgutils.alloca_once(builder, kind) for _ in range(height)]
-    targets = [_at(builder, out, builder.mul(out_width, _INT64(row)), FLOATS) for row in range(height)]
-    starts = [builder.gep(rows, [builder.mul(width, _INT64(row))]) for row in range(height)]
-    for target in targets:
-        builder.store(builder.load(builder.bitcast(bias, FLOATS.as_pointer()), align=4), target, align=4)
+
+    def nth(pointer: Any, index: int, stride: Any) -> Any:
+        return builder.gep(pointer, [builder.mul(stride, _INT64(index))])
+
+    def vector_at(pointer: Any, index: Any) -> Any:
+        return builder.gep(builder.bitcast(pointer, FLOATS.as_pointer()), [index])
+
+    cells = list(product(range(height), range(breadth)))
+    sums = {cell: cgutils.alloca_once(builder, kind) for cell in cells}
+    targets = {(row, panel): vector_at(nth(out, row, out_width), _INT64(panel)) for row, panel in cells}
+    for (_, panel), target in targets.items():
+        builder.store(builder.load(vector_at(bias, _INT64(panel)), align=4), target, align=4)
 
     with cgutils.for_range_slice(builder, _INT64(0), steps, group) as (first, number):
-        for total in sums:
+        for total in sums.values():
             builder.store(kind(None), total)
         last = builder.add(first, group)
         last = builder.select(builder.icmp_signed("<", last, steps), last, steps)
         with cgutils.for_range(builder, last, start=first) as loop:
-            coming = builder.add(ahead, builder.mul(loop.index, pace))
-            fetch_ahead(builder, builder.gep(builder.bitcast(panel, cgutils.voidptr_t), [coming]))
-            vectors = _weights(builder, dtype, panel, loop.index)
-            for part, weights in enumerate(vectors):
-                index = builder.add(builder.mul(loop.index, _INT64(len(vectors))), _INT64(part))
-                for start, total in zip(starts, sums, strict=True):
-                    inputs = spread(builder, builder.load(builder.gep(start, [index])), kind)
+            for panel in range(breadth):
+                start, coming = nth(panels, panel, panel_size), builder.add(ahead, builder.mul(loop.index, pace))
+                fetch_ahead(builder, builder.gep(builder.bitcast(start, cgutils.voidptr_t), [coming]))
+                vectors = _weights(builder, dtype, start, loop.index)
+                for (part, weights), row in product(enumerate(vectors), range(height)):
+                    index = builder.add(builder.mul(loop.index, _INT64(len(vectors))), _INT64(part))
+                    inputs = spread(builder, builder.load(builder.gep(nth(rows, row, width), [index])), kind)
+                    total = builder.load(sums[row, panel])
                     if whole:
-                        added = builder.add(
-                            builder.load(total), pair_sums(builder, builder.bitcast(inputs, _PAIRS), weights)
-                        )
+                        total = builder.add(total, pair_sums(builder, builder.bitcast(inputs, _PAIRS), weights))
                     else:
-                        added = fused(builder, inputs, weights, builder.load(total))
-                    builder.store(added, total)
-        for row, (total, target) in enumerate(zip(sums, targets, strict=True)):
-            found, before = builder.load(total), builder.load(target, align=4)
+                        total = fused(builder, inputs, weights, total)
+                    builder.store(total, sums[row, panel])
+        for (row, panel), target in targets.items():
+            found, scale = builder.load(sums[row, panel]), FLOATS(1.0)
             if whole:
-                scale = builder.load(_at(builder, scales, builder.mul(number, _INT64(LANES)), FLOATS), align=4)
+                row_scale = spread(builder, builder.load(builder.gep(row_scales, [_INT64(row)])), FLOATS)
                 scale = builder.fmul(
-                    scale, spread(builder, builder.load(builder.gep(row_scales, [_INT64(row)])), FLOATS)
+                    builder.load(vector_at(nth(scales, panel, scales_size), number), align=4), row_scale
                 )
-                builder.store(fused(builder, builder.sitofp(found, FLOATS), scale, before), target, align=4)
-            else:
-                builder.store(builder.fadd(found, before), target, align=4)
+                found = builder.sitofp(found, FLOATS)
+            builder.store(fused(builder, found, scale, builder.load(target, align=4)), target, align=4)
 
 
 @intrinsic
-def _tile(_: Any, height: Any, arrays: Any, offsets: Any, sizes: Any) -> Any:
+def _tile(_: Any, height: Any, breadth: Any, arrays: Any, offsets: Any, sizes: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        given, places, numbers = (cgutils.unpack_tuple(builder, each) for each in values[1:])
+        given, places, numbers = (cgutils.unpack_tuple(builder, each) for each in values[2:])
         pointers = [
             builder.gep(context.make_array(kind)(context, builder, array).data, [place])
             for kind, array, place in zip(arrays, given, places, strict=True)
         ]
-        for rows in range(1, _TALLEST + 1):
-            with builder.if_then(builder.icmp_signed("==", values[0], _INT64(rows))):
-                _emit_tile(builder, rows, arrays[3].dtype, pointers, numbers)
+        for shape in {(rows, panels) for rows in range(1, _TALLEST + 1) for panels in (1, _BREADTHS[rows])}:
+            tests = (builder.icmp_signed("==", value, _INT64(size)) for value, size in zip(values, shape, strict=False))
+            with builder.if_then(builder.and_(*tests)):
+                _emit_tile(builder, *shape, arrays[3].dtype, pointers, numbers)
 
-    return types.none(types.intp, arrays, offsets, sizes), build
+    return types.none(types.intp, types.intp, arrays, offsets, sizes), build
 
 
 @njit(_nrt=False)
 def _some_panels(arrays: Any, group: int, low: int, high: int) -> None:
     out, rows, _, panels, scales, _ = arrays
     (count, width), out_width, (_, steps, length) = rows.shape, out.shape[1], panels.shape
-    step_bytes = length * panels.itemsize
+    step_bytes, scales_size = length * panels.itemsize, scales.shape[1] * LANES
     for first in range(0, count, _BLOCK):
         last = min(first + _BLOCK, count)
-        tiles = (last - first + _TALLEST - 1) // _TALLEST
+        tiles, widest = (last - first + _TALLEST - 1) // _TALLEST, _BREADTHS[min(last - first, _TALLEST)]
         # Between them, a panel's tiles fetch the next panel, so that no tile waits for memory.
-        pace = (step_bytes + tiles - 1) // tiles
-        for panel in range(low, high):
-            ahead = steps * step_bytes if tiles > 1 else 2048
+        pace, panel = (step_bytes + tiles - 1) // tiles, low
+        while panel < high:
+            breadth, ahead = widest if panel + widest <= high else 1, steps * step_bytes if tiles > 1 else _AHEAD
             for row in range(first, last, _TALLEST):
-                column = panel * LANES
-                offsets = (
-                    row * out_width + column,
-                    row * width,
-                    row,
-                    panel * steps * length,
-                    column * scales.shape[1],
-                    column,
-                )
-                _tile(min(_TALLEST, last - row), arrays, offsets, (out_width, width, steps, group, ahead, pace))
+                column, start = panel * LANES, panel * steps * length
+                offsets = row * out_width + column, row * width, row, start, panel * scales_size, column
+                sizes = out_width, width, steps * length, scales_size, steps, group, ahead, pace
+                _tile(min(_TALLEST, last - row), breadth, arrays, offsets, sizes)
                 ahead += steps * pace
+            panel += breadth
 
 
 @parallel_kernel

@@ -56,3 +56,9 @@ def scratch(rows: int, width: int) -> Any:
 def squashed(scores: Any, cap: float) -> Any:
     """tanh(scores / cap)"""
     return 1.0 - 2.0 / (exp(scores * (2 / cap)) + 1.0)
+
+
+@compiled
+def set_lane(columns: Any, lane: int, vector: Any) -> None:
+    for column in range(np.uintp(len(vector))):  # unsigned, which spares the check for an index from the end
+        columns[column, np.uintp(lane)] = vector[column]

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from tutelage.jobs.open_model import OpenModel
     from tutelage.network.borrowed import Loan
 
+_OPENING = threading.Lock()  # so that threads which share a model share its weights
 _FINETUNE_POSITIONS = tuple(FinetuneOptions.model_fields)[: list(FinetuneOptions.model_fields).index("backend") + 1]
 
 
@@ -138,11 +140,12 @@ class Model:
         gc.collect()
 
     def _opened(self) -> "OpenModel":
-        if self._loan is not None and self._loan.has_changed() and self._in_use is not None:
-            self.unload()
-        if self._in_use is None:
-            self._in_use = self._open(training=False)
-        return self._in_use
+        with _OPENING:
+            if self._loan is not None and self._loan.has_changed() and self._in_use is not None:
+                self.unload()
+            if self._in_use is None:
+                self._in_use = self._open(training=False)
+            return self._in_use
 
     def _open(self, *, training: bool) -> "OpenModel":
         from tutelage.jobs.open_model import OpenModel

@@ -34,7 +34,8 @@ class NativeEngine:
                 while searches := self._advance(scheduler, decoder, prefixes, chooser):
                     yield searches
             finally:
-                scheduler.abandon()
+                with network.one_thread:  # other threads use the same prefixes
+                    scheduler.abandon()
 
     def _advance(
         self, scheduler: Scheduler, decoder: CachedDecoder, prefixes: Prefixes, chooser: Chooser

@@ -1,6 +1,7 @@
 """A model in use: its renderer and its network, each made when first needed."""
 
 import gc
+import threading
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +27,7 @@ class OpenModel:
         self.context = max(context_length(self.loader.config), files.manifest.get("max_length", 0))
         self.network: Network | None = None  # training puts its own here
         self._native: NativeEngine | None = None
+        self._loading = threading.RLock()
 
     @cached_property
     def stop_ids(self) -> list[int]:
@@ -63,24 +65,26 @@ class OpenModel:
 
     def network_for(self, backend: str) -> Network:
         """transformers' own attention needs a network of its own, which takes the other's place in memory."""
-        unpackable = self.loader.why_unpackable
-        if backend == "native" and unpackable:
-            raise InputError(f"The built-in engine cannot run this model: {unpackable}. Set backend to auto.")
-        padded = bool(unpackable) or backend in ("transformers", "serial")
-        if self.network is None or isinstance(self.network, PlainNetwork) != padded:
-            if self.network is not None:
-                self.network = self._native = None
-                gc.collect()
-            self.network = self.loader.sampling_network(self.least_vocabulary, padded)
-        return self.network
+        with self._loading:
+            unpackable = self.loader.why_unpackable
+            if backend == "native" and unpackable:
+                raise InputError(f"The built-in engine cannot run this model: {unpackable}. Set backend to auto.")
+            padded = bool(unpackable) or backend in ("transformers", "serial")
+            if self.network is None or isinstance(self.network, PlainNetwork) != padded:
+                if self.network is not None:
+                    self.network = self._native = None
+                    gc.collect()
+                self.network = self.loader.sampling_network(self.least_vocabulary, padded)
+            return self.network
 
     def engine(self, backend: str) -> Engine:
-        network = self.network_for(backend)
-        if isinstance(network, PlainNetwork):
-            return PaddedEngine(network, serial=backend == "serial")
-        assert isinstance(network, PackedNetwork)
-        self._native = self._native or NativeEngine(network)
-        return self._native
+        with self._loading:
+            network = self.network_for(backend)
+            if isinstance(network, PlainNetwork):
+                return PaddedEngine(network, serial=backend == "serial")
+            assert isinstance(network, PackedNetwork)
+            self._native = self._native or NativeEngine(network)
+            return self._native
 
     @property
     def least_vocabulary(self) -> int:

@@ -32,7 +32,7 @@ class Network(ABC):
         self.projections = {name: module for name, module in model.named_modules() if isinstance(module, Projection)}
         self.vocabulary_size: int = model.get_output_embeddings().weight.shape[0]
         self._recomputing = False
-        self._one_thread = threading.RLock()  # a pass keeps state in the modules
+        self.one_thread = threading.RLock()  # a pass keeps state in the modules
 
     def extra_bytes_per_token(self, length: int) -> int:
         """What training on sequences of `length` takes, beyond what a trial on a few tokens shows."""
@@ -69,7 +69,7 @@ class Network(ABC):
     @contextmanager
     def sampling(self) -> Iterator[None]:
         """Work without gradients, on the weights' fastest form. That is made at first use, and kept."""
-        with self._one_thread, torch.no_grad(), pages.reusing_memory(self.device):
+        with self.one_thread, torch.no_grad(), pages.reusing_memory(self.device):
             for projection in self.projections.values():
                 if not projection.prepared:
                     projection.prepare(self.device)

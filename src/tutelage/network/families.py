@@ -1,11 +1,14 @@
 """Facts that differ between families of models, read from their configurations."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from transformers.utils import logging
+
+_ONE_THREAD = threading.RLock()
 
 
 def auto_class(config: Any) -> Any:
@@ -35,12 +38,16 @@ def note_if_untied(model: Any) -> None:
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Hold back transformers' progress bars and advice; what matters in them is checked and raised instead."""
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(hook)
+    """Hold back transformers' progress bars and advice; what matters in them is checked and raised instead.
+
+    One thread at a time: like this, transformers' loading patches globals, and two that overlap leave them patched.
+    """
+    with _ONE_THREAD:
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()
+        hook = logging.set_tqdm_hook(lambda bar, args, kwargs: bar(*args, **kwargs | {"disable": True}))
+        try:
+            yield
+        finally:
+            logging.set_verbosity(verbosity)
+            logging.set_tqdm_hook(hook)

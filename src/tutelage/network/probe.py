@@ -36,7 +36,7 @@ def why_unpackable(config: Any, trust_remote_code: bool = False) -> str | None:
     key = config.to_json_string(use_diff=False)
     if key not in _verdicts:
         try:
-            with torch.random.fork_rng(devices=[]), torch.no_grad(), quiet(), warnings.catch_warnings(action="ignore"):
+            with quiet(), torch.random.fork_rng(devices=[]), torch.no_grad(), warnings.catch_warnings(action="ignore"):
                 torch.default_generator.manual_seed(0)
                 _compare(_miniature(config, trust_remote_code))
             _verdicts[key] = None

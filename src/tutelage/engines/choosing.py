@@ -119,7 +119,7 @@ class Chooser:
 
     def _candidates(self, rows: list[Row], scores: Tensor) -> Iterator[tuple[int, int, float]]:
         """The best first, and enough to fill the beams even if each beam's best tokens all end it."""
-        totals = (scores + torch.tensor([[row.score] for row in rows], device=scores.device)).flatten()
+        totals = (scores + scores.new_tensor([[row.score] for row in rows])).flatten()
         best = totals.topk(min(len(totals), max(2, 1 + len(self._stop_ids)) * self.width))
         for index, score in zip(best.indices.tolist(), best.values.tolist(), strict=True):
             if score > -torch.inf:

@@ -5,6 +5,8 @@ import threading
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from tutelage.engines.engine import Engine
 from tutelage.engines.native import NativeEngine
 from tutelage.engines.padded import PaddedEngine
@@ -65,7 +67,8 @@ class OpenModel:
 
     def network_for(self, backend: str) -> Network:
         """transformers' own attention needs a network of its own, which takes the other's place in memory."""
-        with self._loading:
+        # What is loaded outlasts the call, and so must not depend on the modes that the caller is in.
+        with self._loading, torch.inference_mode(False), torch.autocast(self.loader.device.type, enabled=False):
             unpackable = self.loader.why_unpackable
             if backend == "native" and unpackable:
                 raise InputError(f"The built-in engine cannot run this model: {unpackable}. Set backend to auto.")

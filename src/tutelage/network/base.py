@@ -69,7 +69,8 @@ class Network(ABC):
     @contextmanager
     def sampling(self) -> Iterator[None]:
         """Work without gradients, on the weights' fastest form. That is made at first use, and kept."""
-        with self.one_thread, torch.no_grad(), pages.reusing_memory(self.device):
+        # A cache that was made in the caller's inference mode could not be written outside it.
+        with self.one_thread, torch.inference_mode(False), torch.no_grad(), pages.reusing_memory(self.device):
             for projection in self.projections.values():
                 if not projection.prepared:
                     projection.prepare(self.device)

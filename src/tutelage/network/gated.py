@@ -27,7 +27,7 @@ def swap_gating(module: nn.Module) -> None:
     gate, up, down, activation = (children[name] for name in names[:4])
     if not isinstance(gate, Projection) or gate.dtype not in DTYPES or gate.out_features % LANES:
         return
-    x = torch.linspace(-4, 4, 33)
+    x = torch.linspace(-4, 4, 33, dtype=torch.float32)
     for linear, cubic in _CURVES:
         if torch.allclose(activation(x.clone()), x * torch.sigmoid(linear * x + cubic * x**3), atol=1e-6):
             module.forward = partial(_feed_forward, [gate, up, down], children.get("dropout"), (linear, cubic))

@@ -48,7 +48,7 @@ class RmsNorm(nn.Module):
             return None
         if module.forward.__code__.co_argcount != 2:  # gated variants take a second input
             return None
-        sample = torch.linspace(-1, 3, len(module.weight), device=module.weight.device)[None, None]
+        sample = torch.linspace(-1, 3, len(module.weight), dtype=torch.float32, device=module.weight.device)[None, None]
         with torch.no_grad():
             candidates = (cls(module.weight, epsilon, offset) for offset in (0.0, 1.0))  # Gemma scales by 1 + weight
             return next((norm for norm in candidates if torch.allclose(norm(sample), module(sample), 1e-4, 1e-6)), None)

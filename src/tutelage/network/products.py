@@ -52,12 +52,13 @@ class _Panels:
             filled += len(laid_out)
             scales.append(own_scales)
         self._weights, self._scales = whole.flatten(2).numpy(), torch.cat(scales).numpy()
-        bias = torch.zeros(self._outputs) if bias is None else bias.detach().float()
+        bias = torch.zeros(self._outputs, dtype=torch.float32) if bias is None else bias.detach().float()
         self._bias = functional.pad(bias, (0, -self._outputs % LANES)).numpy()
 
     def __call__(self, rows: Tensor) -> Tensor:
         inputs, threads = as_array(rows.float().contiguous()), share_threads()
-        out, scales = torch.empty(len(rows), len(self._bias)), torch.empty(len(rows)).numpy()
+        out = torch.empty(len(rows), len(self._bias), dtype=torch.float32)
+        scales = out.new_empty(len(rows)).numpy()
         if self._bits:
             integers = torch.empty(len(rows), -(-rows.shape[1] // 4) * 4, dtype=torch.int16).numpy()
             launch(to_integers, integers, scales, inputs, inputs.view("int32"))
@@ -81,7 +82,7 @@ def _float_panels(weight: Tensor, halved: bool) -> tuple[Tensor, Tensor, int]:
         low, high = laid_out.view(torch.int16).int().chunk(2, 1)
         laid_out = (low & 0xFFFF) | (high << 16)
     laid_out = laid_out.transpose(1, 2)
-    return laid_out, torch.empty(len(laid_out), 0, LANES), weight.shape[1]
+    return laid_out, torch.empty(len(laid_out), 0, LANES, dtype=torch.float32), weight.shape[1]
 
 
 def _integer_panels(weight: Tensor, bits: int) -> tuple[Tensor, Tensor, int]:

@@ -32,7 +32,8 @@ def swap_rotary(module: nn.Module) -> None:
 def _is_usual(theirs: Callable[..., Any]) -> bool:
     if list(signature(unwrap(getattr(theirs, "forward", theirs))).parameters)[:4] != ["q", "k", "cos", "sin"]:
         return False
-    states, angles = torch.linspace(-1, 2, 48).view(1, 2, 3, 8), torch.linspace(0, 2, 12).view(1, 3, 4).repeat(1, 1, 2)
+    states = torch.linspace(-1, 2, 48, dtype=torch.float32).view(1, 2, 3, 8)
+    angles = torch.linspace(0, 2, 12, dtype=torch.float32).view(1, 3, 4).repeat(1, 1, 2)
     inputs = states, states, angles.cos(), angles.sin()
     try:
         return torch.allclose(theirs(*inputs)[0], _rotate_both(theirs, *inputs)[0], atol=1e-6)

@@ -37,7 +37,7 @@ class TiledSpans:
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         # A tile's unused lanes read a little past the longest distance.
-        bias = scoring.bias(self._longest + LANES).float() if scoring.bias else torch.empty(query.shape[1], 0)
+        bias = (scoring.bias(self._longest + LANES) if scoring.bias else torch.empty(query.shape[1], 0)).float()
         output = _Attention.apply(*in_lanes(query, key, value), bias, self, scoring)
         return (output[..., : value.shape[-1]] if value.shape[-1] < output.shape[-1] else output).to(value.dtype)
 
@@ -66,9 +66,9 @@ class _Attention(torch.autograd.Function):
         threads = share_threads()
         # Enough tasks to keep every thread equally busy; each more gathers the keys again.
         parts = min(threads // math.gcd(threads, query.shape[1]), math.ceil(4 * threads / query.shape[1]))
-        unused = torch.empty(parts, 0, 0, 0)
+        unused = bias.new_empty(parts, 0, 0, 0)
         return spans.launch(
-            (query, key, value, bias), scoring, query, (unused, unused, torch.empty(parts, 0, 0)), False
+            (query, key, value, bias), scoring, query, (unused, unused, bias.new_empty(parts, 0, 0)), False
         )
 
     @staticmethod

@@ -64,6 +64,10 @@ class Model:
     def __repr__(self) -> str:
         return f"Model({self.model_name!r})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the loaded weights, which another process loads for itself."""
+        return vars(self) | {"_in_use": None}
+
     @property
     def history(self) -> list[dict[str, Any]]:
         """The metrics of each step that trained this model."""

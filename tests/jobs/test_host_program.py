@@ -1,5 +1,6 @@
 """Sampling inside a program that has threads, processes and torch settings of its own."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -42,3 +43,9 @@ def test_the_callers_modes_change_nothing_then_or_later(tiny, monkeypatch, name,
     with mode():
         assert results(model) == expected
     assert model.generate("other", **OPTIONS) == tiny(name).generate("other", **OPTIONS)
+
+
+def test_a_model_in_use_can_be_sent_to_another_process(tiny):
+    model = tiny()
+    expected = model.generate("abc", **OPTIONS)
+    assert pickle.loads(pickle.dumps(model)).generate("abc", **OPTIONS) == expected

@@ -7,7 +7,7 @@ from typing import Literal
 import pytest
 import torch
 from pydantic import BaseModel, Field
-from tiny import ARCHITECTURES
+from tiny import ARCHITECTURES, save_model
 
 from tutelage import InputError, Model
 from tutelage.network.loading import Loader
@@ -108,6 +108,7 @@ def test_a_schema_waits_for_reasoning_that_the_template_opened(tiny, tmp_path):
     [
         (["a", " "], {}, r"row 2.*empty"),
         (["a", "b" * 150], {"min_tokens": 20}, r"row 2: the prompt, with min_tokens=20, needs 170 positions"),
+        (["a"], {"min_tokens": 160, "truncate": True}, "min_tokens=160 leaves no room .* 160 positions. Lower it"),
         (["a"], {"num_beams": 2, "temperature": 0.5}, "Beams take no sampling options"),
         (["a"], {"num_beams": 2, "n": 3}, "Raise num_beams to 3"),
         (["a"], {"n": 2}, "Set a temperature"),
@@ -158,3 +159,10 @@ def test_lower_precisions_stay_near_and_score_what_they_sample(tiny, name):
 def test_quantizing_is_refused_where_most_weights_would_stay_as_they_are(tiny):
     with pytest.raises(InputError, match=r"int8 is for plain linear layers.*experts"):
         tiny("mixtral", precision="int8").generate("a")
+
+
+def test_a_limit_of_positions_holds_under_the_name_that_mpt_has_for_it(tmp_path):
+    model = Model(save_model("mpt", tmp_path, max_seq_len=24, max_position_embeddings=None), precision="fp32")
+    assert len(model.generate("a" * 20, min_tokens=4)[0][0].token_ids) == 4
+    with pytest.raises(InputError, match="row 1: the prompt needs 31 positions and the model has 24"):
+        model.generate("a" * 30)

@@ -46,6 +46,11 @@ class Sampler:
         parse_calls: bool = True,
     ) -> None:
         self._model, self._options, self._batch_scale, self._parse_calls = model, options, batch_scale, parse_calls
+        if model.position_limit and options.min_tokens >= model.position_limit:
+            raise InputError(
+                f"min_tokens={options.min_tokens} leaves no room for a prompt in the model's "
+                f"{model.position_limit:,} positions. Lower it."
+            )
         self._max_tokens = options.max_tokens or cap + options.min_tokens
         self._requests_each = 1 if options.num_beams > 1 else options.n
         self._reader = AnswerReader(model.renderer, options)

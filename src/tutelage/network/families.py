@@ -21,7 +21,8 @@ def is_t5(config: Any) -> bool:
 
 def position_limit(config: Any) -> int | None:
     """The most positions that the model has. Relative and recurrent models have no such limit."""
-    return None if is_t5(config) else getattr(config.get_text_config(), "max_position_embeddings", None)
+    limits = (getattr(config.get_text_config(), name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    return None if is_t5(config) else next(filter(None, limits), None)
 
 
 def context_length(config: Any) -> int:

@@ -7,7 +7,7 @@ from typing import Literal
 import pytest
 import torch
 from pydantic import BaseModel, Field
-from tiny import ARCHITECTURES, save_model
+from tiny import ARCHITECTURES, byte_tokenizer, model_of, save_model
 
 from tutelage import InputError, Model
 from tutelage.network.loading import Loader
@@ -166,3 +166,18 @@ def test_a_limit_of_positions_holds_under_the_name_that_mpt_has_for_it(tmp_path)
     assert len(model.generate("a" * 20, min_tokens=4)[0][0].token_ids) == 4
     with pytest.raises(InputError, match="row 1: the prompt needs 31 positions and the model has 24"):
         model.generate("a" * 30)
+
+
+def test_a_stop_text_is_only_text_even_if_it_is_an_added_token():
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["\n\n"])  # as in Gemma's
+    network = model_of("bart", vocab_size=len(tokenizer))
+    network.final_logits_bias[0, -1] = 100
+    model = Model.from_transformers(network, tokenizer, precision="fp32")
+    ((answer,),) = model.generate("a", raw=True, stop="\n\n", min_tokens=2)
+    assert (answer.token_ids, answer.finish_reason) == ([len(tokenizer) - 1] * 3, "stop")
+
+
+def test_a_spelled_end_marker_is_left_out_of_a_raw_answer_too(tiny):
+    model, options = tiny(template_type="chatml"), {"raw": True, "json_schema": {"const": "a<|im_end|>b"}}
+    assert model.generate("a", **options)[0][0].text == "".join(model.stream("a", **options)) == '"a'

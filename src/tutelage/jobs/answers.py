@@ -13,7 +13,7 @@ class AnswerReader:
 
     def __init__(self, renderer: Renderer, options: GenerateOptions) -> None:
         self._renderer, self._options = renderer, options
-        controls = renderer.tokenizer.get_added_vocab()  # an answer's text may not show these
+        controls = renderer.controls  # an answer's text may not show these
         self.stop_ids = {*renderer.stop_ids, *(controls[text] for text in options.stop if text in controls)}
         # A token is at least a byte, and decoding may drop the first one's leading space.
         self._tail = max((len(text.encode()) + 1 for text in (*options.stop, *renderer.stop_texts)), default=0)

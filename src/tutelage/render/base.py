@@ -42,7 +42,8 @@ class ChatFormat:
         needed = CONTROL_TOKENS.get(kind, ()) if decoder_prefix is None else ()
         self.added_ids = add_tokens(tokenizer, needed) if training else []
         self._codec = Codec(tokenizer, self._source)
-        self.stop_texts = [text for text in needed[-1:] if text not in self._codec.controls]
+        self.controls = self._codec.controls
+        self.stop_texts = [text for text in needed[-1:] if text not in self.controls]
         self._known_stops = [id_ for id_ in (tokenizer.eos_token_id, *stop_ids) if id_ is not None]
         if not self._known_stops:
             raise InputError("The model has no end-of-text token, so it cannot be used to write answers.")

@@ -22,12 +22,13 @@ class AnswerReader:
         text, ended = self._text(prompt, ids)
         if not ended:
             text = text.rstrip("\ufffd")  # The rest of a character may follow.
+            for ending in self._stop_texts:
+                text = _without_start_of(ending, text)
         if prompt.raw:
             return text, ended
         if ended:
             return self._parse(prompt, text)[0], True
-        for ending in (*self._stop_texts, self._answers.trail):
-            text = _without_start_of(ending, text)
+        text = _without_start_of(self._answers.trail, text)
         if self._answers.opening.startswith(text.lstrip()):
             return "", False
         answer = self._answers.split(text, in_reasoning=prompt.in_reasoning)[0]
@@ -51,12 +52,11 @@ class AnswerReader:
         """What was written up to the end of the turn, and whether that end has come."""
         text = self._answers.decode(ids, continues=not self._encoder_decoder)
         ended = any(stop in ids for stop in self._answers.stop_ids)
-        if not prompt.raw:
-            for stop in self._stop_texts:
-                text, found, _ = text.partition(stop)
-                ended = ended or bool(found)
-            if self._encoder_decoder:
-                return text.lstrip(" "), ended
+        for stop in self._stop_texts:
+            text, found, _ = text.partition(stop)
+            ended = ended or bool(found)
+        if self._encoder_decoder and not prompt.raw:
+            return text.lstrip(" "), ended
         return text.removeprefix(" ") if prompt.moved_space else text, ended
 
 

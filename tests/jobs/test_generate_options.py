@@ -117,6 +117,8 @@ def test_a_schema_waits_for_reasoning_that_the_template_opened(tiny, tmp_path):
         (["a"], {"json_schema": {}, "stop": "}"}, "Leave out min_tokens and stop"),
         (["a"], {"json_schema": {"type": "strin"}}, "json_schema cannot be used.*strin"),
         (["a"], {"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema cannot be used.*uniqueItems"),
+        (["a"], {"json_schema": {"name": "x", "schema": {"type": "null"}}}, "Give the schema itself"),
+        (["a"], {"json_schema": {"city": "string"}}, "Give the schema itself"),
         (["a", "b"], {"seed": [1]}, "1 seed for 2 prompts"),
     ],
 )
@@ -181,3 +183,8 @@ def test_a_stop_text_is_only_text_even_if_it_is_an_added_token():
 def test_a_spelled_end_marker_is_left_out_of_a_raw_answer_too(tiny):
     model, options = tiny(template_type="chatml"), {"raw": True, "json_schema": {"const": "a<|im_end|>b"}}
     assert model.generate("a", **options)[0][0].text == "".join(model.stream("a", **options)) == '"a'
+
+
+def test_rows_have_lists_even_if_a_schema_leaves_the_beams_one_answer(tiny):
+    (row,) = tiny().inference([{"prompt": "a"}], json_schema={"const": 1}, num_beams=3, n=3)
+    assert (row["predict"], row["finish_reason"]) == (["1"], ["stop"])

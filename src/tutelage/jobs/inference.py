@@ -81,7 +81,7 @@ def _sample(model: OpenModel, data: Data, options: InferenceOptions, journal: Jo
         offered = (
             {"tools": options.tools} if options.tools and not chat.tools else {}
         )  # calls mean nothing without them
-        journal.add(index, _fields(answers) | offered)
+        journal.add(index, _fields(answers, options.n) | offered)
     sampler.say_counts()
 
 
@@ -110,7 +110,7 @@ def benchmark(open_model: Callable[[], OpenModel], task: Task, source: Any, opti
     )
     sampler = Sampler(model, options, cap=max(task.max_tokens, 2 * longest), parse_calls=False)
     answered = sampler.answers(data.prompts, len(data))
-    rows = [updated(chat.row, _fields(answers), _ADDED_FIELDS) for chat, answers in answered]
+    rows = [updated(chat.row, _fields(answers, options.n), _ADDED_FIELDS) for chat, answers in answered]
     return make_report(task, rows, references, truncated=sampler.truncated)
 
 
@@ -123,7 +123,7 @@ def _chosen_rows(data: Data, options: InferenceOptions | BenchmarkOptions) -> Da
     return rows[options.start : options.end] if options.start or options.end else rows
 
 
-def _fields(answers: list[Completion]) -> dict[str, Any]:
+def _fields(answers: list[Completion], n: int) -> dict[str, Any]:
     found = {field: [getattr(answer, name) for answer in answers] for field, name in _ADDED_FIELDS.items()}
     present = {field: values for field, values in found.items() if any(value is not None for value in values)}
-    return {field: values if len(values) > 1 else values[0] for field, values in present.items()}
+    return {field: values if n > 1 else values[0] for field, values in present.items()}

@@ -5,6 +5,8 @@ from pydantic import Field, NonNegativeInt, field_validator, model_validator
 from tutelage.errors import InputError
 from tutelage.options.base import Options
 
+_SCHEMA_KEYS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+
 
 class GenerateOptions(Options):
     n: int = Field(1, ge=1, le=4096)
@@ -73,6 +75,11 @@ class GenerateOptions(Options):
             raise InputError(f"min_tokens={self.min_tokens} is more than max_tokens={self.max_tokens}. Change one.")
         if self.json_schema is not None and (self.min_tokens or self.stop):
             raise InputError("An answer to json_schema ends where its JSON does. Leave out min_tokens and stop.")
+        if self.json_schema and not self.json_schema.keys() & _SCHEMA_KEYS:  # unknown keys constrain nothing
+            raise InputError(
+                'json_schema has no "type", so any JSON would pass. Give the schema itself, not an example or a '
+                'wrapper: {"type": "object", "properties": {...}}.'
+            )
         if self.raw and (self.system or self.tools):
             raise InputError("raw=True uses no template, so there is no place for system or tools. Leave one out.")
         return self

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 from tiny import byte_tokenizer, colour_rows, model_of, reference_logprobs
+from tokenizers import models
 
-from tutelage import Data, InputError
+from tutelage import Data, InputError, Model
 from tutelage.network.forest import Branch
 from tutelage.network.loading import Loader
 from tutelage.network.packed import PackedNetwork
@@ -123,3 +124,14 @@ def test_truncate_cuts_a_prompt_but_never_what_is_scored(tiny, capsys):
 def test_sampling_options_are_refused(tiny, option):
     with pytest.raises(InputError, match=f"samples nothing, so leave out {min(option)}"):
         scores(tiny(), colour_rows(1), **option)
+
+
+def test_characters_that_are_scored_as_unknown_are_reported(capsys):
+    tokenizer = byte_tokenizer(encoder_decoder=True)
+    tokenizer.backend_tokenizer.model = models.BPE(
+        {text: id_ for text, id_ in tokenizer.get_vocab().items() if text not in "{}"}, [], unk_token="<unk>"
+    )
+    model = Model.from_transformers(model_of("t5"), tokenizer, precision="fp32")
+    _, opening, closing = model.logprobs(["a"] * 3, ["b", "{", "}"])
+    assert opening == near(closing)
+    assert "In 2 rows (prompts, row 2), characters that the model lacks" in capsys.readouterr().err

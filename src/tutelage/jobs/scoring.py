@@ -14,7 +14,7 @@ from tutelage.jobs.open_model import OpenModel
 from tutelage.jobs.prompts import as_asked, branch_of, conversations
 from tutelage.network.forest import Branch
 from tutelage.options import GenerateOptions, InferenceOptions
-from tutelage.progress import Progress, counted
+from tutelage.progress import Progress, counted, say
 from tutelage.render import Rendered
 
 Rows = Callable[[], Iterable[tuple[Conversation, Answers]]]
@@ -37,6 +37,7 @@ class _Row:
     branches: list[Branch]
     is_list: bool
     truncated: bool
+    unknown_at: str | None  # where the row is, if its text has characters that the vocabulary lacks
 
 
 class Scorer:
@@ -52,11 +53,15 @@ class Scorer:
         checked = self._windows(rows, done)
         first = next(checked, [])
         windows = self._windows(rows, done) if sum(1 for _ in checked) else [first]
+        unknown, example = 0, None
         with Progress("Scoring", count) as progress:
             for row, sums in chain.from_iterable(map(self._run, windows)):
                 self.truncated += row.truncated
+                unknown, example = unknown + bool(row.unknown_at), example or row.unknown_at
                 progress.advance()
                 yield row.index, sums if row.is_list else sums[0]
+        if unknown:
+            say(f"In {counted(unknown, 'row')} ({example}), characters that the model lacks were scored as <unk>.")
 
     def _windows(self, rows: Rows, done: Container[int]) -> Iterator[list[_Row]]:
         window: list[_Row] = []
@@ -67,7 +72,9 @@ class Scorer:
             with located(chat.where):
                 rendered = [self._render(chat, each) for each in (answers if isinstance(answers, list) else [answers])]
                 branches = list(map(self._branch, rendered))
-            window.append(_Row(index, branches, isinstance(answers, list), any(each.truncated for each in rendered)))
+            truncated = any(each.truncated for each in rendered)
+            unknown_at = chat.where if any(each.unknown_in_answer for each in rendered) else None
+            window.append(_Row(index, branches, isinstance(answers, list), truncated, unknown_at))
             size += sum(len(each.tokens) + len(each.source or ()) for each in rendered)
             if len(window) >= _WINDOW or size >= _WINDOW_TOKENS:
                 yield window

@@ -32,8 +32,14 @@ JOBS = {
         _SUMMARIES,
         replace(_SUMMARIES, name="summaries-int8", target=1.5, precision="int8", quantized_peers=_INT8_PEERS),
         replace(_SUMMARIES, name="summaries-process", target=1.3, whole_process=True),
-        Job("fewshot", workloads.FEWSHOT, 2.5, _ALL, (VLLM, LLAMA)),
-        Job("t5", workloads.T5, 3, (_CTRANSLATE2, _TRANSFORMERS), (CTRANSLATE2, TRANSFORMERS)),
+        Job(
+            "fewshot",
+            workloads.FEWSHOT,
+            2.5,
+            (_VLLM, _LLAMA | {"copy_prefix": True}, _CTRANSLATE2, _TRANSFORMERS),
+            (VLLM, LLAMA),
+        ),
+        Job("t5", workloads.T5, 3, (_CTRANSLATE2 | {"batch": 8}, _TRANSFORMERS), (CTRANSLATE2, TRANSFORMERS)),
         Job("single", workloads.SINGLE, 0.8, _ALL, (VLLM, LLAMA)),
         Job("ragged", workloads.RAGGED, 1, _ALL, (VLLM, LLAMA)),
     )

@@ -1,5 +1,5 @@
 import sys
 
-from tutelage.cli import main
+from tutelage.cli import run
 
-sys.exit(main())
+sys.exit(run())

@@ -43,7 +43,9 @@ class Progress:
         if self._bar is not None:
             self._bar.set_postfix_str(note, refresh=False)
             self._bar.update(count)
-        elif count and (now := time.monotonic()) - self._last_line >= _SECONDS_BETWEEN_LINES:
+        elif (
+            count and self._done < self._total and (now := time.monotonic()) - self._last_line >= _SECONDS_BETWEEN_LINES
+        ):
             self._last_line = now
             left = (now - self._started) / (self._done - self._first) * (self._total - self._done)
             position = f"{self._label} {self._done}/{self._total}, {tqdm.format_interval(left)} left"

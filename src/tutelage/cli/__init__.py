@@ -1,5 +1,6 @@
 """The `tutelage` command. Results go to standard output, and progress and errors to standard error."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -21,3 +22,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has had enough; Python would flush again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
+
+
+def run() -> int:
+    """As a process of its own. Collecting among the libraries' million objects would add a second to each command."""
+    gc.set_threshold(10_000, 10, 100)
+    status = main()
+    gc.freeze()
+    return status

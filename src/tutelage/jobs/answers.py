@@ -8,7 +8,7 @@ from tutelage.render import Rendered, Renderer
 from tutelage.render.messages import Tools
 
 
-class AnswerReader:
+class CompletionReader:
     """A stop text counts in the answer, not in its reasoning, and only where it ends after the first `min_tokens`."""
 
     def __init__(self, renderer: Renderer, options: GenerateOptions) -> None:

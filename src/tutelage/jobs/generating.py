@@ -9,7 +9,7 @@ from tutelage.data import Conversation
 from tutelage.engines.choosing import Chooser, Search
 from tutelage.engines.requests import Completion, Request
 from tutelage.errors import InputError, located
-from tutelage.jobs.answers import AnswerReader
+from tutelage.jobs.answers import CompletionReader
 from tutelage.jobs.open_model import OpenModel
 from tutelage.jobs.prompts import as_asked, branch_of, conversations, say_truncated
 from tutelage.jobs.seeds import Seeds
@@ -53,7 +53,7 @@ class Sampler:
             )
         self._max_tokens = options.max_tokens or cap + options.min_tokens
         self._requests_each = 1 if options.num_beams > 1 else options.n
-        self._reader = AnswerReader(model.renderer, options)
+        self._reader = CompletionReader(model.renderer, options)
         matcher = None if options.json_schema is None else model.vocabulary.matcher(options.json_schema)
         self._chooser = Chooser(options, self._reader.stop_ids, matcher)
         self.truncated = self.cut_off = 0

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 SPARE_SLOT = 0  # for the rows that fill up a step of fixed shape
 _KEPT_STEPS = {"cpu": 4, "cuda": 32, "mps": 1}
-_MOST_REPLAYED_ROWS = {"cpu": 16, "cuda": 4096, "mps": 0}  # beyond, a CPU loses more to cold buffers than it saves
+_MOST_REPLAYED_ROWS = {"cpu": 64, "cuda": 4096, "mps": 0}  # a tape keeps every buffer of its step
 
 
 @dataclass(slots=True)

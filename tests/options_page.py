@@ -18,6 +18,7 @@ def page():
         ("Data", options.DataOptions, {}),
         ("Model", options.ModelOptions, {}),
         ("finetune", options.FinetuneOptions, {}),
+        ("score", options.ScoreOptions, {}),
         ("generate", options.GenerateOptions, {}),
         ("inference", options.InferenceOptions, options.GenerateOptions.model_fields),
         ("benchmark", options.BenchmarkOptions, options.GenerateOptions.model_fields),

@@ -7,7 +7,7 @@ import torch
 from peft import AutoPeftModelForCausalLM, AutoPeftModelForSeq2SeqLM
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from tutelage.network.families import auto_class
 from tutelage.network.forest import Branch
@@ -46,24 +46,31 @@ PLAIN = {
     },
 }
 ARCHITECTURES = PACKED | PLAIN
+_BERT = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+ENCODERS = {
+    "roberta": _BERT | {"max_position_embeddings": 65},
+    "bert": _BERT | {"max_position_embeddings": 64},
+    "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48, "max_position_embeddings": 64},
+}
 
 
 def config_of(name, **changes):
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
     if name in ("t5", "bart"):
         tokens["decoder_start_token_id"] = 0
-    return AutoConfig.for_model(name, **ARCHITECTURES.get(name, _LLAMA) | tokens | changes)
+    return AutoConfig.for_model(name, **(ARCHITECTURES | ENCODERS).get(name, _LLAMA) | tokens | changes)
 
 
-def model_of(name, **changes):
+def model_of(name, kind=None, **changes):
     """Fresh weights are moved off their symmetric start, so that every mistake shows in the output."""
     torch.manual_seed(0)
     config = config_of(name, **changes)
-    model = auto_class(config).from_config(config, attn_implementation="eager").eval()
+    kind = kind or (AutoModelForMaskedLM if name in ENCODERS else auto_class(config))
+    model = kind.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.08)
-        if name == "bart":
+        if hasattr(model, "final_logits_bias"):
             model.final_logits_bias.normal_()
     return model
 
@@ -73,16 +80,29 @@ def byte_tokenizer(encoder_decoder=False):
     backend = Tokenizer(models.BPE({name: index for index, name in enumerate(names)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     if encoder_decoder:
-        backend.post_processor = processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
+        backend.post_processor = processors.TemplateProcessing(
+            single="$A </s>", pair="$A </s> $B </s>", special_tokens=[("</s>", 1)]
+        )
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token="<pad>", eos_token="</s>", bos_token="<s>", unk_token="<unk>"
     )
 
 
+def pair_tokenizer(segments):
+    tokenizer = byte_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A </s>", pair="<s> $A </s> $B:1 </s>:1", special_tokens=[("<s>", 2), ("</s>", 1)]
+    )
+    names = ["input_ids", *["token_type_ids"] * segments, "attention_mask"]
+    special = tokenizer.special_tokens_map
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer.backend_tokenizer, model_input_names=names, **special)
+
+
 def save_model(name, folder, **changes):
     model = model_of(name, **changes)
     model.save_pretrained(folder)
-    byte_tokenizer(model.config.is_encoder_decoder).save_pretrained(folder)
+    tokenizer = pair_tokenizer(name == "bert") if name in ENCODERS else byte_tokenizer(model.config.is_encoder_decoder)
+    tokenizer.save_pretrained(folder)
     return folder
 
 
@@ -126,6 +146,13 @@ def colour_rows(count=24):
     colours = ["red", "green", "blue"]
     return [
         {"prompt": f"{'x' * (row % 5)}{row} is {'abc'[row % 3]}", "response": colours[row % 3]} for row in range(count)
+    ]
+
+
+def colour_pairs(count=12):
+    return [
+        {"prompt": row["prompt"], "chosen": f"{row['response']}!", "rejected": "no" + "?" * (number % 3)}
+        for number, row in enumerate(colour_rows(count))
     ]
 
 

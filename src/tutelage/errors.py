@@ -17,6 +17,10 @@ class RunError(TutelageError):
     """Work began and could not finish. The command line exits with 1."""
 
 
+class RewardError(RunError):
+    """A reward failed, which leaves the model in training sound."""
+
+
 @contextmanager
 def located(where: str) -> Iterator[None]:
     """Begin any input error from the block with the file and row that it is about."""

@@ -9,7 +9,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tutelage.errors import InputError
-from tutelage.options import BenchmarkOptions, FinetuneOptions, GenerateOptions, InferenceOptions, ModelOptions, takes
+from tutelage.options import (
+    BenchmarkOptions,
+    FinetuneOptions,
+    GenerateOptions,
+    InferenceOptions,
+    ModelOptions,
+    ScoreOptions,
+    takes,
+)
+from tutelage.options.alignment import ONLINE_STAGES
 from tutelage.store.locate import IN_MEMORY, ModelFiles, checkpoint_steps, locate
 from tutelage.store.runs import read_metrics
 from tutelage.tasks import Report, get_task
@@ -17,11 +26,13 @@ from tutelage.tasks import Report, get_task
 if TYPE_CHECKING:
     from tutelage.data import Data
     from tutelage.engines.requests import Completion
+    from tutelage.jobs.judging import OpenJudge
     from tutelage.jobs.open_model import OpenModel
     from tutelage.network.borrowed import Loan
 
 _OPENING = threading.Lock()  # so that threads which share a model share its weights
 _FINETUNE_POSITIONS = tuple(FinetuneOptions.model_fields)[: list(FinetuneOptions.model_fields).index("backend") + 1]
+_INHERITED = {"num_gpus", "precision", "device"}
 
 
 class Model:
@@ -31,6 +42,7 @@ class Model:
     """
 
     _in_use: "OpenModel | None" = None
+    _judging: "OpenJudge | None" = None
     _loan: "Loan | None" = None  # the user's objects, for a model from `from_transformers`
 
     @takes(ModelOptions, "is_instruct_finetuned", "model_path", "num_gpus", "template_type")
@@ -81,17 +93,23 @@ class Model:
     @takes(FinetuneOptions, *_FINETUNE_POSITIONS)
     def finetune(self, data: Any, *, options: FinetuneOptions) -> "Model":
         """Train on `data` and return the result. This model does not change."""
+        from tutelage.jobs.rlhf import rlhf
         from tutelage.jobs.splits import Splits
 
+        if options.stage == "rlhf":
+            return rlhf(self.finetune, self._other(options.reward_base or self).finetune, data, options)
         splits, earlier = Splits.of(data, options), options.resume_from
-        extending = None if earlier is None else (earlier if isinstance(earlier, Model) else Model(earlier))._files
+        extending = None if earlier is None else self._other(earlier)._files
 
         from tutelage.jobs.finetuning import Finetuning
 
         self.unload()  # training loads its own copy
-        folder: Path = Finetuning(self.model_name, self._open(training=True), splits, options, extending).result()
+        stage = options.stage
+        model = self._open_judge(training=True) if stage == "reward" else self._open(stage)
+        folder = Finetuning(self.model_name, model, splits, options, extending, self._open_reward).result()
+        del model
         gc.collect()  # a network's modules refer to each other, and hold its weights until collected
-        kept = self._options.model_dump(include={"num_gpus", "precision", "device", "trust_remote_code"})
+        kept = self._options.model_dump(include={*_INHERITED, "trust_remote_code"})
         return Model(folder.name, model_path=folder, **kept)
 
     @takes(GenerateOptions)
@@ -114,6 +132,15 @@ class Model:
         from tutelage.jobs.scoring import logprobs
 
         return logprobs(self._opened, prompts, continuations, GenerateOptions.checked({"raw": raw}))
+
+    @takes(ScoreOptions)
+    def score(self, prompts: Any, completions: Any, *, options: ScoreOptions) -> list[float]:
+        """What a reward model or classifier gives each completion of its prompt."""
+        from tutelage.jobs.judging import score
+
+        with _OPENING:
+            self._judging = judge = self._judging or self._open_judge(training=False)
+        return score(judge, prompts, completions, options)
 
     @takes(InferenceOptions, "result_data_name", "backend", "batch_size_multiplier_log2", "temperature")
     def inference(self, data: Any, *, options: InferenceOptions) -> "Data | list[dict[str, Any]]":
@@ -140,7 +167,7 @@ class Model:
 
     def unload(self) -> None:
         """Free the weights. The next call loads them again."""
-        self._in_use = None
+        self._in_use = self._judging = None
         gc.collect()
 
     def _opened(self) -> "OpenModel":
@@ -148,14 +175,32 @@ class Model:
             if self._loan is not None and self._loan.has_changed() and self._in_use is not None:
                 self.unload()
             if self._in_use is None:
-                self._in_use = self._open(training=False)
+                self._in_use = self._open()
             return self._in_use
 
-    def _open(self, *, training: bool) -> "OpenModel":
+    def _open(self, stage: str | None = None) -> "OpenModel":
         from tutelage.jobs.open_model import OpenModel
         from tutelage.network.loading import Loader
 
+        teaching = stage not in (None, *ONLINE_STAGES)  # those go on from the model as it samples
         if self._loan is not None:
-            return OpenModel(self._loan.loader(self.model_name, training=training), training=training)
+            return OpenModel(self._loan.loader(self.model_name, training=bool(stage)), teaching=teaching)
         # A fresh copy has nothing cached, as the folder may have been replaced since.
-        return OpenModel(Loader(replace(self._files), self._options), training=training)
+        return OpenModel(Loader(replace(self._files), self._options), teaching=teaching)
+
+    def _open_judge(self, *, training: bool) -> "OpenJudge":
+        from tutelage.jobs.judging import OpenJudge
+        from tutelage.network.classifiers import ClassifierLoader
+
+        if self._loan is not None:
+            raise InputError("A reward model is opened from a folder. Save this one, and give that to Model.")
+        return OpenJudge(ClassifierLoader(replace(self._files), self._options, training=training), teaching=training)
+
+    def _open_reward(self, given: Any) -> "OpenJudge":
+        return self._other(given)._open_judge(training=False)
+
+    def _other(self, given: Any) -> "Model":
+        """A model that an option names runs where this one does."""
+        if isinstance(given, Model):
+            return given
+        return Model(given, **self._options.model_dump(include=_INHERITED))

@@ -177,15 +177,15 @@ def test_a_disk_that_fills_up_loses_nothing(tiny, largest_file):
 
 
 def test_ctrl_c_saves_the_last_whole_step(tiny, monkeypatch):
-    update = Sft.update
+    take = Sft.step
 
-    def interrupted(stage, step):
+    def interrupted(stage, step, learn):
         if step == 3:
             raise KeyboardInterrupt
-        return update(stage, step)
+        return take(stage, step, learn)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Sft, "update", interrupted)
+        patch.setattr(Sft, "step", interrupted)
         tiny().finetune(colour_rows(), result_model_name="paused", max_steps=5)
     with pytest.raises(InputError, match="has not finished"):
         Model("paused")

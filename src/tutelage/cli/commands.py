@@ -17,6 +17,7 @@ from tutelage.options import (
     GenerateOptions,
     InferenceOptions,
     ModelOptions,
+    ScoreOptions,
 )
 from tutelage.progress import say
 
@@ -92,6 +93,23 @@ def logprobs(
     """Print the log-probability of each continuation of a prompt."""
     found = _model(model, setup).logprobs([prompt] * len(continuations), continuations, raw=raw)
     _show(found, json, "\n".join(f"{logprob:.4f}" for logprob in found))
+
+
+@app.command
+@with_flags(options=ScoreOptions, setup=ModelOptions)
+def score(
+    model: ModelName,
+    prompt: Annotated[str, Parameter(help="A message.")],
+    completions: Annotated[list[str], Parameter(help="One or more answers to it.")],
+    /,
+    *,
+    json: Json = False,
+    options: Values,
+    setup: Values,
+) -> None:
+    """Print a reward model's score for each answer to a prompt."""
+    found = _model(model, setup).score([prompt] * len(completions), completions, **options)
+    _show(found, json, "\n".join(f"{value:.4f}" for value in found))
 
 
 @app.command

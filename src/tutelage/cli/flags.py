@@ -13,9 +13,10 @@ from cyclopts import Group, Parameter
 from tutelage.errors import InputError
 from tutelage.options import Options
 
-_PYTHON_ONLY = {"callbacks", "ppo_data"}
+_PYTHON_ONLY = {"callbacks"}
 _AS_JSON = {"json_schema", "lr_scheduler_kwargs", "template_kwargs", "tools"}
 _AS_TEXT = {"eval_data", "lora_targets", "model_path", "output_dir", "resume_from", "template_type"}
+_AS_TEXT |= {"ppo_data", "reward", "reward_base", "reward_label"}
 _WITH_ESCAPES = {"prompt", "response", "chosen", "rejected", "system", "reasoning", "text"}
 _SHORT_NAMES = {"result_model_name": "--name", "result_data_name": "--name"}
 _NEWLINE = re.compile(r"\\\\n|\\n(?!(?:e|eq|eg|u|i|ot|otin|abla|ewline|mid|leq|geq)(?![a-zA-Z).:]))")
@@ -62,7 +63,7 @@ def _flag(argument: Argument, description: str | None, heading: Group) -> Argume
         kind, default = list[str] | None, None
     elif name == "seed":
         kind = int | None
-    elif name in _AS_TEXT | _AS_JSON:
+    elif name in _AS_TEXT | _AS_JSON or (name == "max_tokens" and default):
         kind = str | None
     flag = f"--{name.replace('_', '-')}"
     settings = Parameter(
@@ -79,7 +80,7 @@ def _flag(argument: Argument, description: str | None, heading: Group) -> Argume
 def _value(name: str, typed: Any) -> Any:
     if name == "stop":
         return [unescaped(text) for text in typed]
-    if name in _AS_JSON:
+    if name in _AS_JSON or (name == "reward" and typed.startswith("[")):
         try:
             return json.loads(typed)
         except ValueError as error:

@@ -5,6 +5,7 @@ import operator
 import os
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -106,7 +107,7 @@ class Data:
     def __getitem__(self, index: slice) -> "Data": ...
     def __getitem__(self, index: int | slice) -> "Row | Data":
         chosen = range(len(self))[index]
-        return self._select(chosen) if isinstance(chosen, range) else next(self._table.read([chosen]))
+        return self.take(chosen) if isinstance(chosen, range) else next(self._table.read([chosen]))
 
     def part(self, role: Literal["train", "valid", "test"]) -> "Data | None":
         """The rows to train, validate or test on. Only validation rows may be missing."""
@@ -147,6 +148,28 @@ class Data:
                 f"prompt={layout.parts['text'].columns[0]!r} (--prompt in a command), or a template around it."
             )
         return self._conversations(examples.read_prompt)
+
+    def preferences(self, *, labelled: bool) -> Iterator[Conversation]:
+        """Prompts with their `answers`: each marked good or bad if `labelled`, and otherwise two or more, in order."""
+        layout = self._layout
+        if layout.data_type != "preference" or layout.shape == ("ranking" if labelled else "labelled"):
+            held = {"labelled": "answers marked good or bad (for kto)", "ranking": "rankings (for reward or dpo)"}
+            other = "prompt, response and a true or false label" if labelled else "prompt, responses and ranking"
+            raise InputError(
+                f"{self.data_name} holds {held.get(layout.shape, f'{layout.data_type} rows')}, and this stage needs "
+                f"the columns prompt, chosen and rejected, or {other}. It has: {', '.join(self._table.columns)}. "
+                "Map them with prompt=, chosen= and rejected=, or choose another stage."
+            )
+        return (
+            replace(self._conversation(index, row, example), answers=example["answers"], labels=example.get("labels"))
+            for index, row, example in self._read(examples.read_preference)
+        )
+
+    def for_stage(self, stage: str) -> Iterator[Conversation]:
+        """What a training stage reads of each row."""
+        if stage in ("reward", "dpo", "kto"):
+            return self.preferences(labelled=stage == "kto")
+        return self.conversations() if stage == "sft" else self.openings()
 
     def openings(self) -> Iterator[Conversation]:
         """What a model goes on from: `prompts`, or for plain text each row's text."""
@@ -215,10 +238,10 @@ class Data:
         layout = self._layout_if_understood()
         keys = array("Q", (examples.prompt_key(layout, row) for row in self))
         rest, held = draws.split_groups(keys, fraction, seed)
-        return self._select(rest), self._select(held)
+        return self.take(rest), self.take(held)
 
     def shuffle(self, seed: int = 0) -> "Data":
-        result = self._select(draws.shuffled(range(len(self)), seed))
+        result = self.take(draws.shuffled(range(len(self)), seed))
         return self._carry_splits(result, "shuffle", seed)
 
     def transform(self, fn: Callable[[Row], Row | None], result_data_name: str | None = None) -> "Data":
@@ -351,7 +374,8 @@ class Data:
         result._table, result._known_layout, result._splits, result.fields = table, None, {}, dict(self.fields)
         return result
 
-    def _select(self, indices: Sequence[int]) -> "Data":
+    def take(self, indices: Sequence[int]) -> "Data":
+        """The rows at these places."""
         result = self._with_table(Selection(self._table, indices))
         result._known_layout = self._layout_if_understood()  # a few rows must not be read otherwise than the whole
         return result

@@ -25,6 +25,8 @@ class Conversation:
     where: str
     tool_calls: list[dict[str, Any]] | None = None  # those of the withheld answer
     continued: bool = False  # its one message is a text to continue, with no template
+    answers: list[list[Message]] | None = None  # of a preference, the best first
+    labels: list[bool] | None = None  # whether each of those is a good one, where that is known
 
 
 def read_example(layout: Layout, row: Row) -> Example:
@@ -99,6 +101,21 @@ def read_prompt(layout: Layout, row: Row) -> Example:
         "reference": None if is_blank(reference) else reference,
         "tool_calls": calls,
     }
+
+
+def read_preference(layout: Layout, row: Row) -> Example:
+    """The row's prompt, with its `answers` and their `labels`."""
+    example = read_complete(layout, row)
+    if "chosen" in example:
+        return example | {"answers": [example["chosen"], example["rejected"]], "labels": [True, False]}
+    if "ranking" in example:
+        texts = [example["responses"][index] for index in example["ranking"]]
+        if len(set(texts)) < len(texts):
+            raise RowError("two of the ranked responses are the same. Take one of them out, or leave the row out.")
+        return example | {"answers": [[{"role": "assistant", "content": text}] for text in texts]}
+    if not _ends_in_answer(example["messages"]):
+        raise RowError(f"the chat does not end in the answer that its label is about. {_DROP_IT}")
+    return example | {"answers": [[example["messages"].pop()]], "labels": [example["label"]]}
 
 
 def prompt_key(layout: Layout | None, row: Row) -> int:

@@ -36,8 +36,12 @@ class Search:
 
 
 class Chooser:
-    def __init__(self, options: GenerateOptions, stop_ids: Collection[int], matcher: Any = None) -> None:
+    def __init__(
+        self, options: GenerateOptions, stop_ids: Collection[int], matcher: Any = None, *, as_drawn: bool = False
+    ) -> None:
+        """With `as_drawn`, log-probabilities are those at the temperature, and not the model's own."""
         self._options, self._stop_ids, self._matcher = options, set(stop_ids), matcher
+        self._divisor = options.temperature if as_drawn else 1
         self.width = options.num_beams  # the most rows that a search has
 
     def advance(self, searches: Sequence[Search], logits: Tensor) -> list[list[int]]:
@@ -48,7 +52,9 @@ class Chooser:
         options, rows = self._options, [(search.request, row) for search in searches for row in search.rows]
         if not logits.amax(1).isfinite().all():
             raise RunError("The model's outputs overflowed. Try precision='fp32', or an earlier checkpoint.")
-        own = logits.log_softmax(1) if options.logprobs or self.width > 1 else logits
+        own = logits
+        if options.logprobs or self.width > 1:
+            own = (logits if self._divisor == 1 else logits / self._divisor).log_softmax(1)
         if self.width > 1:  # as in transformers, beams are penalized after the softmax
             scores, sizes = self._constrained(rows, logits.copy_(own)), [len(search.rows) for search in searches]
             return list(map(self._branch, searches, scores.split(sizes), own.split(sizes)))

@@ -1,25 +1,38 @@
 """One `finetune` call, from its data to its published folder. Whatever can be refused is, before weights load."""
 
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
+from tutelage.data import Data
 from tutelage.errors import InputError
 from tutelage.files import check_name, output_root
 from tutelage.jobs.inference import benchmark
+from tutelage.jobs.judging import OpenJudge
 from tutelage.jobs.open_model import OpenModel
+from tutelage.jobs.rewards import Rewards
+from tutelage.jobs.rollouts import RolloutPrompts
 from tutelage.jobs.splits import Splits
 from tutelage.network import hardware, pages
 from tutelage.network.tuning import FullTuning, LoraTuning, Tuning
 from tutelage.options import BenchmarkOptions, FinetuneOptions
 from tutelage.progress import counted, say
 from tutelage.render import has_reasoning
-from tutelage.stages.sft import Sft, render_examples, update_of
+from tutelage.stages.dpo import Dpo
+from tutelage.stages.grpo import Grpo
+from tutelage.stages.kto import Kto
+from tutelage.stages.ppo import Ppo
+from tutelage.stages.rendering import render_examples
+from tutelage.stages.reward import Reward
+from tutelage.stages.rows import Setup
+from tutelage.stages.sft import Sft
 from tutelage.store.locate import IN_MEMORY, ModelFiles, is_in_unfinished_run
 from tutelage.store.manifest import differences, digest, write_manifest
-from tutelage.store.runs import Run, resumable_step
+from tutelage.store.runs import SAMPLES, Run, resumable_step
 from tutelage.tasks import get_task
 from tutelage.training.checkpoints import Checkpoints, State
 from tutelage.training.loop import Loop, Validation
@@ -29,13 +42,20 @@ from tutelage.training.settings import Settings
 if TYPE_CHECKING:
     from tutelage.network.borrowed import BorrowedLoader
 
+_STAGES: dict[str, Any] = {"sft": Sft, "reward": Reward, "dpo": Dpo, "kto": Kto, "ppo": Ppo, "grpo": Grpo}
 _FOR_SAMPLING = ("fp16", "int8", "int4")
 _FREE_WHEN_EXTENDING = {"epochs", "max_steps", "patience", "lr", "lr_scheduler_type", "lr_scheduler_kwargs"}
 
 
 class Finetuning:
     def __init__(
-        self, name: str, model: OpenModel, splits: Splits, options: FinetuneOptions, extending: ModelFiles | None
+        self,
+        name: str,
+        model: OpenModel,
+        splits: Splits,
+        options: FinetuneOptions,
+        extending: ModelFiles | None,
+        open_judge: Callable[[Any], OpenJudge],
     ) -> None:
         self._model, self._splits, self._options, self._extending = model, splits, options, extending
         self._task = get_task(options.eval_task) if options.eval_task else None
@@ -45,12 +65,19 @@ class Finetuning:
         if model.position_limit and self._max_length > model.position_limit:
             raise InputError(f"max_length={self._max_length} is beyond the model's {model.position_limit} positions.")
 
-        model.renderer.match_thinking(any(has_reasoning(chat.messages) for chat in splits.train.conversations()))
+        self._rewards = Rewards(options, model.renderer, open_judge) if options.online else None
+        if not options.online:
+            chats = splits.train.for_stage(options.stage)
+            model.renderer.match_thinking(
+                any(has_reasoning(each) for chat in chats for each in chat.answers or [chat.messages])
+            )
         if options.lora and is_in_unfinished_run(model.files.base.folder):
             raise InputError(
                 f"{name} will move or go when its run ends, so no adapter can rest on it. Finish that run."
             )
         identity = {**splits.identity(), **model.identity(), "options": options.identity()}
+        if self._rewards:
+            identity["reward"] = self._rewards.identity()
         if extending is not None:
             _check_extendable(extending, identity)
             identity["run to extend"] = digest(extending.manifest["identity"])
@@ -67,6 +94,7 @@ class Finetuning:
             "parent": {"name": name, "location": model.files.location, "revision": model.files.revision},
             **({"base": model.files.base.fingerprint} if options.lora else {}),
             "stage": options.stage,
+            **({"rewards": self._rewards.description()} if self._rewards else {}),
             "data": splits.description(),
             "template": model.renderer.saved_kind,
             "template_kwargs": model.template_kwargs,
@@ -88,25 +116,29 @@ class Finetuning:
                 with pages.reusing_memory(device):
                     earlier = self._extending.folder if self._extending else None
                     state = loop.run(run.begin(earlier), resumable_step(earlier) if earlier else None)
+            for judge in self._rewards.judges if self._rewards else ():
+                judge.say_counts()
             self._publish(state, loop.validation)
         return run.result
 
     def _prepare(self) -> Loop:
-        model, options, splits, folder = self._model, self._options, self._splits, self._run.result.parent
-        train = render_examples(splits.train, model.renderer, self._max_length, folder, "training")
-        valid = splits.valid and render_examples(splits.valid, model.renderer, self._max_length, folder, "validation")
+        model, options, splits = self._model, self._options, self._splits
+        train, valid = self._rows(splits.train, "training"), splits.valid and self._rows(splits.valid, "validation")
         settings = Settings.choose(options, model.loader.config, len(train), len(valid or ()))
         if self._extending and settings.steps <= (done := resumable_step(self._extending.folder) or 0):
             raise InputError(f"The run to extend has already taken {done} steps. Raise epochs or max_steps.")
         self._manifest["settings"] = asdict(settings)
 
         say(splits.summary())
+        for judge in self._rewards.judges if self._rewards else ():
+            judge.load()
         tuning = self._tuning()
         network = model.network = tuning.network
         self._check_space(sum(parameter.numel() for parameter in network.trainable().values()))
-        stage = Sft(train, settings.batch_size, options.seed if options.shuffle else None, network.vocabulary_size)
+        keep = [partial(self._run.log, log=SAMPLES)] if options.online else []
+        stage = _STAGES[options.stage](train, valid, Setup(tuning, options, settings), *keep)
         tuning.set_dropout(True)
-        memory = plan_memory(network, max(train.longest, valid.longest if valid else 0))
+        memory = plan_memory(network, stage.longest_unit)
         tuning.set_dropout(False)
         say(
             f"{counted(settings.steps, 'step')} of {counted(settings.batch_size, 'row')}, "
@@ -114,30 +146,36 @@ class Finetuning:
             f"{str(network.dtype).removeprefix('torch.')} on {network.device}"
             f"{', recomputing activations to fit memory' if memory.recompute else ''}."
         )
-        validation = Validation(update_of(valid, range(len(valid)))) if valid else None
+        validation = Validation([stage.criterion]) if valid else None
         if validation and self._task:
-            validation.benchmark, validation.metric = self._benchmark, f"eval_{self._task.headline}"
+            validation = Validation([(f"eval_{self._task.headline}", 1), stage.criterion], self._benchmark)
         checkpoints = Checkpoints(self._run, tuning, self._describe, options.save_checkpoints)
         return Loop(tuning, stage, validation, options, settings, memory, checkpoints)
 
+    def _rows(self, data: Data, purpose: str) -> Any:
+        model, options = self._model, self._options
+        if self._rewards:
+            return RolloutPrompts(data, model, self._rewards, options, self._max_length, purpose)
+        return render_examples(data, options.stage, model.renderer, self._max_length, self._run.result.parent, purpose)
+
     def _tuning(self) -> Tuning:
-        model, options, renderer = self._model, self._options, self._model.renderer
+        model, options = self._model, self._options
         torch.manual_seed(options.seed)
         if not options.lora:
             count = model.loader.parameter_count
             self._check_space(count)
-            hardware.check_fits(16 * count, model.loader.device, "Training every weight", "Use algo='lora'.")
+            hardware.check_fits(
+                (8 if options.optimizer == "adafactor" else 16) * count,
+                model.loader.device,
+                "Training every weight",
+                "Use algo='lora'.",
+            )
             return FullTuning(model.loader, model.least_vocabulary, options)
-        # A model that does not yet stop at this template's end token has never been trained on its tokens.
-        untrained = renderer.added_ids or renderer.end_id not in model.stop_ids
-        token_ids = sorted({renderer.end_id, *renderer.control_ids, *renderer.added_ids}) if untrained else []
         loader = model.loader
         if loader.files.folder == IN_MEMORY:  # an adapter's base has to outlive this process
             loader = cast("BorrowedLoader", loader).kept_in(self._run.result.parent)
             self._manifest["base"] = loader.files.fingerprint
-        return LoraTuning(
-            loader, model.least_vocabulary, options, [] if model.loader.config.is_encoder_decoder else token_ids
-        )
+        return LoraTuning(loader, model.least_vocabulary, options, model.untrained_ids())
 
     def _check_space(self, parameters: int) -> None:
         """The best weights, and two checkpoints with Adam's moments while the newer is written."""
@@ -147,12 +185,10 @@ class Finetuning:
     def _benchmark(self) -> dict[str, float]:
         assert self._task is not None
         report = benchmark(lambda: self._model, self._task, self._splits.valid, BenchmarkOptions.checked({}))
-        return {f"eval_{name}": value for name, value in report.metrics.items()}
+        return report.metrics
 
     def _describe(self, folder: Path, step: int) -> None:
-        renderer = self._model.renderer
-        renderer.save(folder)
-        self._model.generation_config_after_training().save_pretrained(folder)
+        self._model.describe(folder)
         write_manifest(folder, self._manifest | {"step": step})
 
     def _publish(self, state: State, validation: Validation | None) -> None:
@@ -161,7 +197,7 @@ class Finetuning:
         self._run.publish(kept, self._manifest | {"step": kept, "validation": scores}, self._options.save_checkpoints)
         note = ""
         if validation and state.before and state.best and state.best_step:
-            metric = validation.metric
+            metric = validation.criteria[0][0]
             note = f" ({metric} {state.best[metric]:.4f}, from {state.before[metric]:.4f} before training)"
             if not validation.improves(state.best, state.before):
                 note += ", but no step did better than the model before training. Try a lower lr"

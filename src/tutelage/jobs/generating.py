@@ -11,7 +11,7 @@ from tutelage.engines.requests import Completion, Request
 from tutelage.errors import InputError, located
 from tutelage.jobs.answers import CompletionReader
 from tutelage.jobs.open_model import OpenModel
-from tutelage.jobs.prompts import as_asked, branch_of, conversations, say_truncated
+from tutelage.jobs.prompts import branch_of, conversations, rendered_prompt, say_truncated
 from tutelage.jobs.seeds import Seeds
 from tutelage.network.forest import Branch
 from tutelage.options import GenerateOptions
@@ -156,11 +156,7 @@ class Sampler:
         )
         limit = model.context - room if options.truncate else None
         with located(chat.where):
-            messages, tools, raw = as_asked(chat, options)
-            if raw:
-                rendered = model.renderer.raw_prompt(messages[0]["content"], limit=limit, literal=not options.raw)
-            else:
-                rendered = model.renderer.prompt(messages, tools, limit=limit)
+            rendered = rendered_prompt(model.renderer, chat, options, limit)
             length = max(len(rendered.tokens) + max(1, options.min_tokens), len(rendered.source or ()))
             if model.position_limit and length > model.position_limit:
                 answer = f", with min_tokens={options.min_tokens}," if options.min_tokens > 1 else ""
@@ -168,7 +164,8 @@ class Sampler:
                     f"the prompt{answer} needs {length:,} positions and the model has {model.position_limit:,}. "
                     "Shorten it, or set truncate=True."
                 )
-        return _Prompt(index, chat, rendered, branch_of(rendered), tools if self._parse_calls else None)
+        tools = (chat.tools or options.tools) if self._parse_calls else None
+        return _Prompt(index, chat, rendered, branch_of(rendered), tools)
 
 
 def _size(prompt: _Prompt) -> int:

@@ -3,6 +3,7 @@
 import gc
 import threading
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,14 +22,16 @@ from tutelage.render import Renderer, choose_template
 
 
 class OpenModel:
-    def __init__(self, loader: Loader, *, training: bool = False) -> None:
-        self.loader, self._training = loader, training
+    def __init__(self, loader: Loader, *, teaching: bool = False) -> None:
+        """With `teaching`, it is about to be trained on given answers, and so can learn a template."""
+        self.loader, self._teaching = loader, teaching
         self.files, self.options = files, options = loader.files, loader.options
         self.template_kwargs = files.manifest.get("template_kwargs", {}) | (options.template_kwargs or {})
         self.position_limit = position_limit(self.loader.config)
         self.context = max(context_length(self.loader.config), files.manifest.get("max_length", 0))
         self.network: Network | None = None  # training puts its own here
         self._native: NativeEngine | None = None
+        self._padded = False  # whether a back end has asked for that
         self._loading = threading.RLock()
 
     @cached_property
@@ -45,7 +48,7 @@ class OpenModel:
             str(self.options.template_type),
             encoder_decoder=encoder_decoder,
             instructed=self.options.is_instruct_finetuned,
-            training=self._training,
+            training=self._teaching,
             saved=self.files.manifest.get("template"),
         )
         renderer = Renderer(
@@ -54,7 +57,7 @@ class OpenModel:
             template_kwargs=self.template_kwargs,
             decoder_prefix=self._decoder_prefix() if encoder_decoder else None,
             stop_ids=self.stop_ids,
-            training=self._training,
+            training=self._teaching,
         )
         for name in self.options.template_kwargs or ():
             if not renderer.reads(name):
@@ -72,12 +75,13 @@ class OpenModel:
             unpackable = self.loader.why_unpackable
             if backend == "native" and unpackable:
                 raise InputError(f"The built-in engine cannot run this model: {unpackable}. Set backend to auto.")
-            padded = bool(unpackable) or backend in ("transformers", "serial")
-            if self.network is None or isinstance(self.network, PlainNetwork) != padded:
+            padded = not unpackable and backend in ("transformers", "serial")
+            if self.network is None or padded != self._padded:
                 if self.network is not None:
                     self.network = self._native = None
                     gc.collect()
-                self.network = self.loader.sampling_network(self.least_vocabulary, padded)
+                self.network = self.loader.sampling_network(self.least_vocabulary, padded or bool(unpackable))
+                self._padded = padded
             return self.network
 
     def engine(self, backend: str) -> Engine:
@@ -97,11 +101,20 @@ class OpenModel:
     def identity(self) -> dict[str, Any]:
         return {"weights": self.files.fingerprint, "precision": self.options.precision, **self.renderer.identity()}
 
-    def generation_config_after_training(self) -> Any:
-        """The tokens only: the parent's penalties, beams and minimum lengths would give other answers elsewhere."""
+    def untrained_ids(self) -> list[int]:
+        """A model that does not yet stop at its template's end token has never been trained on that one's tokens."""
+        renderer = self.renderer
+        if self.loader.config.is_encoder_decoder or (not renderer.added_ids and renderer.end_id in self.stop_ids):
+            return []
+        return sorted({renderer.end_id, *renderer.control_ids, *renderer.added_ids})
+
+    def describe(self, folder: Path) -> None:
+        """Save what goes with trained weights."""
+        self.renderer.save(folder)
+        # The tokens only: the parent's penalties, beams and minimum lengths would give other answers elsewhere.
         names = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
         tokens = {name: getattr(self.loader.generation_config, name) for name in names}
-        return type(self.loader.generation_config)(**tokens, eos_token_id=self.renderer.stop_ids)
+        type(self.loader.generation_config)(**tokens, eos_token_id=self.renderer.stop_ids).save_pretrained(folder)
 
     def _decoder_prefix(self) -> list[int]:
         settings, config = self.loader.generation_config, self.loader.config

@@ -10,7 +10,7 @@ from tutelage.errors import InputError
 from tutelage.network.forest import Branch
 from tutelage.options import GenerateOptions
 from tutelage.progress import counted, say
-from tutelage.render import Rendered
+from tutelage.render import Rendered, Renderer
 from tutelage.render.messages import Message, Tools
 
 
@@ -29,6 +29,21 @@ def conversations(prompts: Any) -> Iterable[Conversation]:
     return Data("prompts", data_content=rows).prompts() if rows else ()
 
 
+def with_texts(prompts: Any, given: Any, noun: str) -> tuple[list[Conversation], list[str]]:
+    """Prompts, and the text that is given for each."""
+    chats = list(conversations(prompts))
+    texts: list[Any] = [given] if isinstance(given, str | dict) or not isinstance(given, Iterable) else list(given)
+    if len(chats) != len(texts):
+        raise InputError(
+            f"Got {counted(len(chats), 'prompt')} and {counted(len(texts), noun)}. Give one prompt for each {noun}, "
+            "repeating it where needed."
+        )
+    for number, text in enumerate(texts, 1):
+        if not isinstance(text, str):
+            raise InputError(f"{noun.capitalize()} {number} is a {type(text).__name__}. Give a string.")
+    return chats, texts
+
+
 def as_asked(chat: Conversation, options: GenerateOptions) -> tuple[list[Message], Tools, bool]:
     """The messages and the tools once the options have filled them in, and whether they get no template."""
     messages, tools, raw = chat.messages, chat.tools or options.tools, options.raw or chat.continued
@@ -37,6 +52,13 @@ def as_asked(chat: Conversation, options: GenerateOptions) -> tuple[list[Message
     if options.system and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": options.system}, *messages]
     return messages, tools, raw
+
+
+def rendered_prompt(renderer: Renderer, chat: Conversation, options: GenerateOptions, limit: int | None) -> Rendered:
+    messages, tools, raw = as_asked(chat, options)
+    if raw:
+        return renderer.raw_prompt(messages[0]["content"], limit=limit, literal=not options.raw)
+    return renderer.prompt(messages, tools, limit=limit)
 
 
 def branch_of(rendered: Rendered) -> Branch:

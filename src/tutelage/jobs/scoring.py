@@ -11,7 +11,7 @@ from tutelage.data.answers import Answers
 from tutelage.data.messages import Message
 from tutelage.errors import InputError, located
 from tutelage.jobs.open_model import OpenModel
-from tutelage.jobs.prompts import as_asked, branch_of, conversations
+from tutelage.jobs.prompts import as_asked, branch_of, with_texts
 from tutelage.network.forest import Branch
 from tutelage.options import GenerateOptions, InferenceOptions
 from tutelage.progress import Progress, counted, say
@@ -131,17 +131,7 @@ class Scorer:
 def logprobs(
     open_model: Callable[[], OpenModel], prompts: Any, continuations: Any, options: GenerateOptions
 ) -> list[float]:
-    chats = list(conversations(prompts))
-    is_one = isinstance(continuations, str | dict) or not isinstance(continuations, Iterable)
-    texts = [continuations] if is_one else list(continuations)
-    if len(chats) != len(texts):
-        raise InputError(
-            f"Got {counted(len(chats), 'prompt')} and {counted(len(texts), 'continuation')}. Give one prompt for each "
-            "continuation; one that is repeated is still computed once."
-        )
-    for number, text in enumerate(texts, 1):
-        if not isinstance(text, str):
-            raise InputError(f"Continuation {number} is a {type(text).__name__}. Give a string.")
+    chats, texts = with_texts(prompts, continuations, "continuation")
     if not chats:
         return []
     rows = [(chat, {"role": "assistant", "content": text}) for chat, text in zip(chats, texts, strict=True)]

@@ -11,6 +11,17 @@ from tutelage.progress import counted
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_ROWS = 0.05, 500, 100
 
 
+def read_like(source: Any, data: Data) -> Data:
+    """A path or rows get `data`'s mapping, unless they have the usual columns instead of its own."""
+    other = as_data(source)
+    try:
+        return other if isinstance(source, Data) else other.with_fields(**data.fields)
+    except InputError:
+        if other.data_type in (None, "pretrain"):
+            raise
+        return other
+
+
 @dataclass
 class Splits:
     train: Data
@@ -22,16 +33,11 @@ class Splits:
     def of(cls, source: Any, options: FinetuneOptions) -> "Splits":
         data = as_data(source)
         train = data.part("train") or data
-        next(train.conversations())  # a wrong mapping shows before anything slow
+        next(train.for_stage(options.stage))  # a wrong mapping shows before anything slow
         if not options.perform_eval:
             return cls(train, None, train)
         if options.eval_data is not None:
-            valid = as_data(options.eval_data)
-            try:
-                valid = valid if isinstance(options.eval_data, Data) else valid.with_fields(**data.fields)
-            except InputError:
-                if valid.data_type != "sft":  # it may have the usual columns instead of the training data's
-                    raise
+            valid = read_like(options.eval_data, data)
             return cls(train, valid.part("valid") or valid.part("test"), train)
         if own := data.part("valid"):
             return cls(train, own, train)

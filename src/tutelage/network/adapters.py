@@ -1,6 +1,7 @@
 """Adapters in PEFT's file format: merging one into its base, and writing one."""
 
 import json
+import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from tutelage.errors import InputError
 from tutelage.store.locate import ADAPTER_CONFIG, ModelFiles
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_PARTIAL = re.compile(r"\.(lora_|token_adapter|base_layer)")
 
 
 @dataclass
@@ -28,6 +30,18 @@ def factor_keys(layer: str) -> tuple[str, str]:
 
 def rows_key(table: str) -> str:
     return f"base_model.model.{table}.token_adapter.trainable_tokens_delta"
+
+
+def whole_key(weight: str) -> str:
+    return f"base_model.model.{weight}"
+
+
+def whole_weights(files: ModelFiles) -> dict[str, Tensor]:
+    """Those that an adapter replaces, such as a classifier's head, by their names in the model."""
+    from peft import load_peft_weights
+
+    stored = load_peft_weights(files.location, "cpu", revision=files.revision).items()
+    return {key.removeprefix(whole_key("")): value for key, value in stored if not _PARTIAL.search(key)}
 
 
 def merge_adapter(model: Any, files: ModelFiles) -> tuple[Any, Adapter]:
@@ -56,10 +70,12 @@ def merge_adapter(model: Any, files: ModelFiles) -> tuple[Any, Adapter]:
                 f"class of model than {type(model).__name__}. Train it on that class."
             )
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        if isinstance(embedding, LoraLayer) or isinstance(head, LoraLayer):
+        if head is not None and (isinstance(embedding, LoraLayer) or isinstance(head, LoraLayer)):
             head = head.get_base_layer() if isinstance(head, LoraLayer) else head
             head.weight = nn.Parameter(head.weight.detach().clone())  # an update to one is not to the other
             model.config.tie_word_embeddings = False
+        if files.is_classifier:  # a new adapter trains and stores the head again
+            expected |= {key for key in stored if any(f".{name}." in key for name in config.modules_to_save or ())}
         plain = (
             getattr(config, "init_lora_weights", None) in (True, False, "gaussian")
             and not isinstance(model.get_output_embeddings(), LoraLayer)
@@ -77,10 +93,13 @@ def write_adapter(
     token_ids: list[int],
     scale: float,
     transposed: bool,
-    encoder_decoder: bool,
+    task_type: str,
+    whole: dict[str, Tensor],
+    whole_modules: list[str],
 ) -> None:
     """All `factors` have one rank, and each update is `scale * up @ down`."""
     tensors = {rows_key(table): values for table, values in rows.items()}
+    tensors |= {whole_key(name): weight for name, weight in whole.items()}
     for layer, pair in factors.items():
         tensors.update(zip(factor_keys(layer), pair, strict=True))
     tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
@@ -88,7 +107,7 @@ def write_adapter(
     rank = len(next(iter(factors.values()))[0])
     config = {
         "peft_type": "LORA",
-        "task_type": "SEQ_2_SEQ_LM" if encoder_decoder else "CAUSAL_LM",
+        "task_type": task_type,
         "base_model_name_or_path": base.location,
         "revision": base.revision,
         "r": rank,
@@ -96,6 +115,7 @@ def write_adapter(
         "target_modules": sorted(factors),
         "fan_in_fan_out": transposed,
         "trainable_token_indices": dict.fromkeys(rows, token_ids) or None,
+        "modules_to_save": whole_modules or None,
         "inference_mode": True,
     }
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -2,10 +2,10 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +15,24 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tutelage.network import hardware, pages
+from tutelage.network.families import vocabulary_tables
 from tutelage.network.forest import Branch
 from tutelage.network.layers import swap_layers
 from tutelage.network.parts import cut
 from tutelage.network.projection import Projection
 
 _DEPTHS = ("num_decoder_layers", "decoder_layers", "num_hidden_layers")
+
+
+class Reading(NamedTuple):
+    """Of each scored token, branch after branch. Differentiable."""
+
+    logprobs: Tensor
+    states: Tensor  # from which the head predicted it
+
+
+def by_branch(values: Tensor, branches: Sequence[Branch]) -> Sequence[Tensor]:
+    return values.split([len(branch.scored) for branch in branches])
 
 
 class Network(ABC):
@@ -30,7 +42,7 @@ class Network(ABC):
         self.model, self.dtype, self.device = model.eval(), dtype, model.get_input_embeddings().weight.device
         swap_layers(model, dtype)
         self.projections = {name: module for name, module in model.named_modules() if isinstance(module, Projection)}
-        self.vocabulary_size: int = model.get_output_embeddings().weight.shape[0]
+        self.vocabulary_size: int = vocabulary_tables(model)[-1].weight.shape[0]
         self._recomputing = False
         self.one_thread = threading.RLock()  # a pass keeps state in the modules
 
@@ -48,12 +60,29 @@ class Network(ABC):
         """A sort key under which neighbours are cheapest to run together."""
 
     @abstractmethod
+    def read(self, branches: Sequence[Branch], temperature: float = 1.0) -> Reading: ...
+
     def logprobs(self, branches: Sequence[Branch]) -> Tensor:
-        """The log-probability of each scored token, branch after branch. Differentiable."""
+        return self.read(branches).logprobs
+
+    def outputs(self, branches: Sequence[Branch]) -> Tensor:
+        """What a loss is made from: a language model's log-probabilities, or a classifier's logits."""
+        return self.logprobs(branches)
+
+    def trial_branch(self, length: int) -> Branch:
+        tokens = np.arange(length) + 3
+        return Branch(tokens, tokens if self.model.config.is_encoder_decoder else None, np.array([length - 1]))
 
     def parts(self, branches: Sequence[Branch]) -> list[Sequence[Branch]]:
         """Consecutive parts of `branches`, which are in packing order, that each suit one pass without gradients."""
         return cut(branches, self.footprint, hardware.SIZES[self.device.type].tokens)
+
+    def in_parts(self, branches: Sequence[Branch], compute: Callable[[Sequence[Any]], Iterable[Any]]) -> list[Any]:
+        """What `compute` gives for each branch of a part, in the order of `branches`."""
+        found: dict[int, Any] = {}
+        for part in self.parts(sorted(branches, key=self.packing_order)):
+            found.update(zip(map(id, part), compute(part), strict=True))
+        return [found[id(branch)] for branch in branches]
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers.models.auto import modeling_auto
 from transformers.utils import logging
 
 _ONE_THREAD = threading.RLock()
@@ -19,10 +20,17 @@ def is_t5(config: Any) -> bool:
     return hasattr(config, "relative_attention_num_buckets")
 
 
+def is_encoder(config: Any) -> bool:
+    decodes = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    return config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes
+
+
 def position_limit(config: Any) -> int | None:
     """The most positions that the model has. Relative and recurrent models have no such limit."""
     limits = (getattr(config.get_text_config(), name, None) for name in ("max_position_embeddings", "max_seq_len"))
-    return None if is_t5(config) else next(filter(None, limits), None)
+    limit = None if is_t5(config) else next(filter(None, limits), None)
+    starts_after_padding = "roberta" in config.model_type or config.model_type in ("camembert", "longformer", "mpnet")
+    return limit - config.pad_token_id - 1 if limit and starts_after_padding else limit
 
 
 def context_length(config: Any) -> int:
@@ -30,9 +38,14 @@ def context_length(config: Any) -> int:
     return position_limit(config) or getattr(config, "n_positions", None) or (512 if is_t5(config) else 4096)
 
 
+def vocabulary_tables(model: Any) -> list[Any]:
+    """The embedding and, unless the model is a classifier, the head."""
+    return [table for table in (model.get_input_embeddings(), model.get_output_embeddings()) if table is not None]
+
+
 def note_if_untied(model: Any) -> None:
     """transformers calls every T5's head tied, and would tie it when saving or growing the vocabulary."""
-    untied = model.get_input_embeddings().weight is not model.get_output_embeddings().weight
+    untied = len({id(table.weight) for table in vocabulary_tables(model)}) > 1
     if untied and not getattr(model.config, "scale_decoder_outputs", False):
         model.config.tie_word_embeddings = False
 

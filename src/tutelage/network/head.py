@@ -12,6 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from tutelage.network.hardware import SIZES
 
 
+def logprobs_of(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    return -functional.cross_entropy(logits if temperature == 1 else logits / temperature, targets, reduction="none")
+
+
 class Head:
     """The output layer, with what the model does to its logits afterwards. The probe checks that nothing is missed."""
 
@@ -45,9 +49,9 @@ class Head:
             logits = logits * self._scale
         return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
 
-    def logprobs(self, states: Tensor, targets: Tensor) -> Tensor:
+    def logprobs(self, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
         def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
-            return -functional.cross_entropy(self.logits(states), targets, reduction="none")
+            return logprobs_of(self.logits(states), targets, temperature)
 
         rows = max(1, SIZES[states.device.type].logits // self._layer.out_features)
         *earlier, last = zip(states.split(rows), targets.split(rows), strict=True)

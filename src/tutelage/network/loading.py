@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.models.auto import modeling_auto
 
 from tutelage.errors import InputError
 from tutelage.network import hardware, pages
 from tutelage.network.adapters import Adapter, merge_adapter
 from tutelage.network.base import Network
-from tutelage.network.families import auto_class, is_t5, quiet
+from tutelage.network.families import auto_class, is_encoder, is_t5, quiet, vocabulary_tables
 from tutelage.network.layers import bypassed, is_projection
 from tutelage.network.packed import PackedNetwork
 from tutelage.network.plain import PlainNetwork
@@ -35,14 +34,18 @@ class Loader:
         self.dtype = hardware.choose_dtype(options.precision, self.device)
         with self._reading():
             self.config = AutoConfig.from_pretrained(**self._source(files.base))
-        kind = self.config.model_type
-        encoder_only = kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not (
-            self.config.is_encoder_decoder or getattr(self.config, "is_decoder", False)
-        )
-        if encoder_only:
-            raise InputError(f"{files.location} is an encoder ({kind}) and writes no text. Choose a language model.")
+        self._check_kind()
         if self.dtype == torch.float16 and is_t5(self.config):
             raise InputError("T5 models overflow in fp16. Set precision to auto, bf16 or fp32.")
+
+    @property
+    def task_type(self) -> str:
+        """PEFT's name for the kind of model."""
+        return "SEQ_2_SEQ_LM" if self.config.is_encoder_decoder else "CAUSAL_LM"
+
+    def head_modules(self, model: Any) -> list[str]:
+        """Those that an adapter trains and stores whole."""
+        return []
 
     def tokenizer(self) -> Any:
         holder = self._holding("tokenizer_config.json")
@@ -65,17 +68,13 @@ class Loader:
     def parameter_count(self) -> int:
         with self._reading(), torch.device("meta"):
             trust = self.options.trust_remote_code
-            return auto_class(self.config).from_config(self.config, trust_remote_code=trust).num_parameters()
+            return self._model_class.from_config(self.config, trust_remote_code=trust).num_parameters()
 
     def weights(self, files: ModelFiles, dtype: torch.dtype | str) -> Any:
         with self._reading():
-            load = auto_class(self.config).from_pretrained
-            model, report = load(**self._source(files), dtype=dtype, output_loading_info=True)
-        if missing := sorted(report["missing_keys"]):
-            raise InputError(
-                f"{files.location} lacks weights that a language model needs ({missing[0]}), so they would be random. "
-                "Choose a model that was trained to write text."
-            )
+            settings = self._source(files) | self._load_settings()
+            model, report = self._model_class.from_pretrained(**settings, dtype=dtype, output_loading_info=True)
+        self._check_complete(files, report)
         return model
 
     @cached_property
@@ -121,7 +120,31 @@ class Loader:
         if not self.files.is_adapter:
             return model, None
         with self._reading():
-            return merge_adapter(model, self.files)
+            return self._merged(model, vocabulary_size)
+
+    def _merged(self, model: Any, vocabulary_size: int) -> tuple[Any, Adapter]:
+        return merge_adapter(model, self.files)
+
+    def _check_kind(self) -> None:
+        location, cure = self.files.location, "Choose a language model."
+        if self.files.is_classifier:
+            raise InputError(f"{location} is a reward model or classifier and writes no text. Use score. {cure}")
+        if is_encoder(self.config):
+            raise InputError(f"{location} is an encoder ({self.config.model_type}) and writes no text. {cure}")
+
+    @property
+    def _model_class(self) -> Any:
+        return auto_class(self.config)
+
+    def _load_settings(self) -> dict[str, Any]:
+        return {}
+
+    def _check_complete(self, files: ModelFiles, report: dict[str, Any]) -> None:
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(
+                f"{files.location} lacks weights that a language model needs ({missing[0]}), so they would be random. "
+                "Choose a model that was trained to write text."
+            )
 
     def _place(self, model: Any, matrix_type: torch.dtype, staying: Collection[int] = ()) -> None:
         """Move the model to its device, with tables and vectors in fp32. `staying` are the ids of matrices to leave."""
@@ -129,7 +152,7 @@ class Loader:
         embeddings.add(id(model.get_input_embeddings().weight))
         for parameter in model.parameters():
             if id(parameter) not in staying or id(parameter) in embeddings:
-                table = id(parameter) in embeddings or parameter is model.get_output_embeddings().weight
+                table = id(parameter) in embeddings or parameter is vocabulary_tables(model)[-1].weight
                 dtype = matrix_type if parameter.ndim > 1 and not table else torch.float32
                 parameter.data = parameter.data.to(self.device, dtype)
         for module in model.modules():
@@ -139,7 +162,10 @@ class Loader:
     def _wrapped(self, model: Any, padded: bool) -> Network:
         if self.why_unpackable:
             say(f"{self.config.model_type} runs on the slower, padded path: {self.why_unpackable}.")
-        return (PlainNetwork if padded else PackedNetwork)(model, self.dtype)
+        return self._network_class(model, padded)(model, self.dtype)
+
+    def _network_class(self, model: Any, padded: bool) -> type[Network]:
+        return PlainNetwork if padded else PackedNetwork
 
     def _holding(self, file: str) -> ModelFiles:
         return self.files if not self.files.is_adapter or self.files.has(file) else self.files.base
@@ -178,5 +204,5 @@ def _grow_vocabulary(model: Any, size: int) -> None:
     if size > known:
         with torch.random.fork_rng(devices=[]):
             model.resize_token_embeddings(size, mean_resizing=False)
-        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        for table in vocabulary_tables(model):
             table.weight[known:] = table.weight[:known].mean(0)

@@ -13,7 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from tutelage.network.attention.interface import IMPLEMENTATION, Layout
 from tutelage.network.attention.spans import SpanLayout
-from tutelage.network.base import Network
+from tutelage.network.base import Network, Reading
 from tutelage.network.cached import CachedDecoder
 from tutelage.network.families import is_t5
 from tutelage.network.forest import Branch, Forest, Run
@@ -50,7 +50,7 @@ class PackedNetwork(Network):
     def packing_order(self, branch: Branch) -> tuple[Any, ...]:
         return branch.order()
 
-    def logprobs(self, branches: Sequence[Branch]) -> Tensor:
+    def read(self, branches: Sequence[Branch], temperature: float = 1.0) -> Reading:
         # Nothing from the last scored token on predicts anything.
         forest = Forest([Branch(branch.tokens[: branch.scored[-1]], branch.source) for branch in branches])
         wanted = [path[branch.scored - 1] for path, branch in zip(forest.paths, branches, strict=True)]
@@ -59,7 +59,7 @@ class PackedNetwork(Network):
         with self.arithmetic():
             encoded = self.encode(forest.encoder) if across else None
             states = self.states_at(np.concatenate(wanted), forest.decoder, encoded, causal, across)
-            return self.head.logprobs(states, self.targets(branches))
+            return Reading(self.head.logprobs(states, self.targets(branches), temperature), states)
 
     @cached_property
     def decoder(self) -> CachedDecoder:

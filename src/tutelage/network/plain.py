@@ -13,9 +13,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 from transformers.modeling_outputs import BaseModelOutput
 
-from tutelage.network.base import Network
+from tutelage.network.base import Network, Reading
 from tutelage.network.families import position_limit, quiet
 from tutelage.network.forest import Branch, Ids
+from tutelage.network.head import logprobs_of
 
 
 def rope_depends_on_length(config: Any) -> bool:
@@ -45,15 +46,16 @@ class PlainNetwork(Network):
     def packing_order(self, branch: Branch) -> tuple[Any, ...]:
         return (self.footprint([branch]),)
 
-    def logprobs(self, branches: Sequence[Branch]) -> Tensor:
+    def read(self, branches: Sequence[Branch], temperature: float = 1.0) -> Reading:
         if len(branches) > 1 and rope_depends_on_length(self.model.config):
-            return torch.cat([self.logprobs([branch]) for branch in branches])
+            return Reading(*map(torch.cat, zip(*(self.read([each], temperature) for each in branches), strict=True)))
         rows = np.repeat(np.arange(len(branches)), [len(branch.scored) for branch in branches])
-        columns = np.concatenate([branch.scored - 1 for branch in branches])
-        with self.arithmetic():
+        at = self.tensor(rows), self.tensor(np.concatenate([branch.scored - 1 for branch in branches]))
+        reached: list[Tensor] = []
+        head = self.model.get_output_embeddings()
+        with self.arithmetic(), head.register_forward_pre_hook(lambda _, inputs: reached.extend(inputs)):
             logits = self.model(**self.inputs(branches, "right"), use_cache=False).logits
-        logits = logits[self.tensor(rows), self.tensor(columns)].float()
-        return -functional.cross_entropy(logits, self.targets(branches), reduction="none")
+        return Reading(logprobs_of(logits[at].float(), self.targets(branches), temperature), reached[0][at])
 
     def inputs(self, branches: Sequence[Branch], side: str) -> dict[str, Tensor]:
         tokens, mask = self._padded([branch.tokens for branch in branches], side)

@@ -1,6 +1,7 @@
 """The ways to train a network: which weights move, and how they are saved and put back."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,11 +12,12 @@ from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from tutelage.errors import InputError, did_you_mean
-from tutelage.network.adapters import ADAPTER_WEIGHTS, factor_keys, rows_key, write_adapter
+from tutelage.network.adapters import ADAPTER_WEIGHTS, factor_keys, rows_key, whole_key, write_adapter
 from tutelage.network.base import Network
 from tutelage.network.families import note_if_untied, quiet
 from tutelage.network.layers import bypassed
 from tutelage.network.loading import Loader
+from tutelage.network.plain import PlainNetwork
 from tutelage.network.projection import LowRank
 from tutelage.options import FinetuneOptions
 from tutelage.store.locate import ModelFiles
@@ -28,15 +30,19 @@ class Tuning(Protocol):
     def save(self, folder: Path) -> None: ...
     def restore(self, folder: Path) -> None: ...
 
+    def reference(self) -> AbstractContextManager[Network]:
+        """The model that the run started from."""
+
 
 class FullTuning:
     def __init__(self, loader: Loader, vocabulary_size: int, options: FinetuneOptions) -> None:
-        self._loader, self._dropout = loader, options.dropout
+        self._loader, self._dropout, self._vocabulary_size = loader, options.dropout, vocabulary_size
+        self._reference: Network | None = None
         self.network, _ = loader.network(vocabulary_size, master_weights=True)
         model = self.network.model
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         note_if_untied(model)
-        if embedding.weight is head.weight and loader.device.type == "cpu":
+        if head is not None and embedding.weight is head.weight and loader.device.type == "cpu":
             # Autograd would hold three more copies of the table in each pass: a gradient from each use, and their sum.
             embedding.sparse = True
             head.adds_gradient_at_once = True
@@ -60,6 +66,13 @@ class FullTuning:
         self.network.model.load_state_dict(saved.state_dict())
         self.network.weights_changed()
 
+    @contextmanager
+    def reference(self) -> Iterator[Network]:
+        padded = isinstance(self.network, PlainNetwork)
+        self._reference = self._reference or self._loader.sampling_network(self._vocabulary_size, padded)
+        with self._reference.sampling():
+            yield self._reference
+
 
 class LoraTuning:
     """A new adapter over frozen weights. An adapter that those already hold is saved side by side with it."""
@@ -81,8 +94,18 @@ class LoraTuning:
 
         model, projections = self.network.model, self.network.projections
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        self._task_type, self._whole_modules = loader.task_type, loader.head_modules(model)
+        self._whole = {
+            name: weight
+            for module in self._whole_modules
+            for name, weight in model.get_submodule(module).named_parameters(module)
+        }
+        for weight in self._whole.values():
+            weight.data = weight.data.float()
+            weight.requires_grad_()
         self._updates: dict[str, LowRank] = {}
         layers = [name for name, layer in projections.items() if layer is not head and not bypassed(model, name)]
+        layers = [name for name in layers if f"{name}.weight" not in self._whole]
         for name in _targets(layers, options.lora_targets):
             layer = projections[name]
             update = LowRank(layer.in_features, layer.out_features, self._rank, self._scale, options.dropout)
@@ -91,12 +114,13 @@ class LoraTuning:
         self._rows: dict[str, _TokenRows] = {}
         if self._token_ids:
             names = {module: name for name, module in model.named_modules()}
-            tied = embedding.weight is head.weight
+            tied = head is not None and embedding.weight is head.weight
             rows = self._rows[names[embedding]] = _TokenRows(embedding.weight, self._token_ids)
             parametrize.register_parametrization(embedding, "weight", rows)
-            if not tied:
-                rows = self._rows[names[head]] = _TokenRows(head.weight, self._token_ids)
-            parametrize.register_parametrization(head, "weight", rows)
+            if head is not None:
+                if not tied:
+                    rows = self._rows[names[head]] = _TokenRows(head.weight, self._token_ids)
+                parametrize.register_parametrization(head, "weight", rows)
 
     def set_dropout(self, on: bool) -> None:
         for update in self._updates.values():
@@ -113,7 +137,9 @@ class LoraTuning:
             token_ids=self._token_ids,
             scale=self._scale,
             transposed=any(self.network.projections[name].transposed for name in factors),
-            encoder_decoder=self.network.model.config.is_encoder_decoder,
+            task_type=self._task_type,
+            whole=self._whole,
+            whole_modules=self._whole_modules,
         )
 
     @torch.no_grad()
@@ -125,7 +151,26 @@ class LoraTuning:
             update.up.copy_(up[:, -self._rank :])
         for name, rows in self._rows.items():
             rows.values.copy_(saved[rows_key(name)])
+        for name, weight in self._whole.items():
+            weight.copy_(saved[whole_key(name)])
         self.network.weights_changed()
+
+    @contextmanager
+    def reference(self) -> Iterator[Network]:
+        """The same network with this run's adapter off. An earlier adapter is in its frozen weights."""
+
+        def switch(on: bool) -> None:
+            for name, update in self._updates.items():
+                self.network.projections[name].low_rank = update if on else None
+            for rows in self._rows.values():
+                rows.on = on
+            self.network.weights_changed()
+
+        switch(False)
+        try:
+            yield self.network
+        finally:
+            switch(True)
 
     @torch.no_grad()
     def _joined(self, name: str, inherited_rank: int) -> tuple[Tensor, Tensor]:
@@ -143,6 +188,7 @@ class _TokenRows(nn.Module):
     """Makes a few rows of a frozen table trainable."""
 
     ids: Tensor
+    on = True
 
     def __init__(self, table: Tensor, token_ids: list[int]) -> None:
         super().__init__()
@@ -150,7 +196,7 @@ class _TokenRows(nn.Module):
         self.values = nn.Parameter(table.detach()[self.ids])
 
     def forward(self, table: Tensor) -> Tensor:
-        return table.index_copy(0, self.ids, self.values)
+        return table.index_copy(0, self.ids, self.values) if self.on else table
 
 
 def _is_rate(value: Any) -> bool:

@@ -1,5 +1,6 @@
 """The one definition of each option, from which come the Python signatures, the commands and the reference."""
 
+from tutelage.options.alignment import ScoreOptions
 from tutelage.options.base import Options, takes
 from tutelage.options.data import DataOptions
 from tutelage.options.finetune import FinetuneOptions
@@ -14,5 +15,6 @@ __all__ = [
     "InferenceOptions",
     "ModelOptions",
     "Options",
+    "ScoreOptions",
     "takes",
 ]

@@ -28,6 +28,16 @@ class Options(BaseModel):
                 raise InputError(f"There is no option {name!r}.{did_you_mean(name, cls.model_fields)}") from None
             raise InputError(f"{name} cannot be {problem['input']!r}. {problem['msg']}.") from None
 
+    def is_changed(self, name: str) -> bool:
+        value, default = getattr(self, name), type(self).model_fields[name].default
+        return value is not None and (default is None or value != default)
+
+    def refuse_overruled(self, overruled: Mapping[str, Any]) -> None:
+        """For each cause, the options that it leaves without effect, or something false where it does not hold."""
+        for cause, names in overruled.items():
+            if name := next(filter(self.is_changed, names or ()), None):
+                raise InputError(f"{name} would have no effect with {cause}. Leave one of them out.")
+
     @classmethod
     def parameters(cls, positional: tuple[str, ...] = ()) -> Iterator[Parameter]:
         for name in dict.fromkeys([*positional, *cls.model_fields]):

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from tutelage.errors import InputError
+from tutelage.options.alignment import ONLINE_STAGES, AlignmentOptions
 from tutelage.options.base import Options
 
 
@@ -15,9 +16,9 @@ class ScheduleOptions(Options):
     """The learning rate that a cosine or linear schedule ends at."""
 
 
-class FinetuneOptions(Options):
-    stage: Literal["sft"] = "sft"
-    """What to train for. sft learns the assistant's turns."""
+class _RunOptions(Options):
+    stage: Literal["sft", "reward", "dpo", "kto", "ppo", "grpo", "rlhf"] = "sft"
+    """What to train for. sft learns the assistant's turns, reward makes a reward model, and the others align."""
     algo: Literal["lora", "full_param"] | None = None
     """lora (the default) trains a small adapter; full_param trains every weight."""
     result_model_name: str | None = None
@@ -29,7 +30,7 @@ class FinetuneOptions(Options):
     grad_accu_multiplier_log2: int = Field(-2, ge=-10, le=10)
     """Each step up from -2 also doubles the default batch size."""
     lr: float | None = Field(None, gt=0)
-    """The peak learning rate. By default it follows the model's width and the algorithm."""
+    """The peak learning rate. By default it follows the model's width, the algorithm and the stage."""
     lr_scheduler_type: Literal["cosine", "linear", "constant"] | None = None
     """The schedule after warm-up. By default linear."""
     lr_scheduler_kwargs: ScheduleOptions | None = None
@@ -42,14 +43,14 @@ class FinetuneOptions(Options):
     """Save what resuming and resume_from need."""
     perform_eval: bool = True
     """Validate during the run. False trains on every row and keeps the last step."""
-    ppo_data: None = None
-    """Not taken by sft."""
+    ppo_data: Any = None
+    """The prompts of rlhf's second part. By default those of the data."""
     backend: Literal["auto"] = "auto"
     """How training is run."""
     batch_size: int | None = Field(None, ge=1)
-    """Rows for each optimizer step. By default 8, rising to 64 for large data."""
+    """Rows for each step, which in ppo and grpo is a rollout. By default 8 (16 for ppo), rising with the data."""
     max_steps: int | None = Field(None, ge=1)
-    """Optimizer steps to take, in place of epochs."""
+    """Steps to take, in place of epochs."""
     max_length: int | None = Field(None, ge=2)
     """The most tokens in an example. By default the model's context."""
     seed: int = Field(0, ge=0, lt=2**32)
@@ -58,10 +59,10 @@ class FinetuneOptions(Options):
     """Take the rows in a new order each epoch."""
     eval_data: Any = None
     """Validation rows. By default the data's own valid split, or 5% of its rows."""
-    optimizer: Literal["adamw"] | None = None
-    """The optimizer. By default adamw."""
+    optimizer: Literal["adamw", "adafactor"] | None = None
+    """By default adamw. adafactor keeps almost no state."""
     weight_decay: float = Field(0.0, ge=0)
-    """AdamW's decay, applied to matrices only."""
+    """The optimizer's decay, applied to matrices only."""
     max_grad_norm: float = Field(1.0, ge=0)
     """Clip the gradient to this norm. 0 does not clip."""
     lora_rank: int = Field(16, ge=1, le=4096)
@@ -89,15 +90,21 @@ class FinetuneOptions(Options):
     forced_rewrite: bool = False
     """Replace another model of the same name, once this run has succeeded."""
 
+
+class FinetuneOptions(AlignmentOptions, _RunOptions):
     # These do not change the trained weights, or enter a run's identity by their content.
     OUTSIDE_IDENTITY: ClassVar = {
         *("result_model_name", "save_checkpoints", "save_steps", "callbacks", "output_dir", "forced_rewrite"),
-        *("num_nodes", "backend", "eval_data", "ppo_data", "resume_from"),
+        *("num_nodes", "backend", "eval_data", "ppo_data", "resume_from", "reward", "reward_base"),
     }
 
     @property
     def lora(self) -> bool:
         return self.algo != "full_param"
+
+    @property
+    def online(self) -> bool:
+        return self.stage in ONLINE_STAGES
 
     @property
     def schedule(self) -> ScheduleOptions:
@@ -119,11 +126,8 @@ class FinetuneOptions(Options):
             "batch_size": self.batch_size and ("batch_size_multiplier_log2", "grad_accu_multiplier_log2"),
             "max_steps": self.max_steps and ("epochs",),
         }
-        for cause, names in overruled.items():
-            for name in names or ():
-                value, default = getattr(self, name), type(self).model_fields[name].default
-                if value is not None and (default is None or value != default):
-                    raise InputError(f"{name} would have no effect with {cause}. Leave one of them out.")
+        self.refuse_overruled(overruled)
+        self._check_alignment(self.stage)
         if self.lr_scheduler_type == "constant" and self.schedule.min_lr:
             raise InputError("min_lr would have no effect on a constant schedule. Choose cosine or linear.")
         return self

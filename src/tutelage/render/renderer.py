@@ -132,6 +132,38 @@ class Renderer(ChatFormat):
             examples[-1].truncated = True
         return examples
 
+    def rivals(self, messages: Chat, answers: Sequence[Chat], tools: Tools = None, *, limit: int) -> list[Rendered]:
+        """An example for each answer, all with the same prompt, also where that is cut. None if one cannot fit."""
+        prompt = [{**message, "weight": 0} for message in messages]
+
+        def within(limits: list[int]) -> list[Rendered]:
+            found = [
+                self.examples([*prompt, *each], tools, limit=own) for each, own in zip(answers, limits, strict=True)
+            ]
+            if any(len(examples) > 1 for examples in found):
+                raise InputError("an answer has several turns, which this model cannot read as one. Keep only one.")
+            return [examples[0] for examples in found] if all(found) else []
+
+        whole = within([limit] * len(answers))
+        if self._decoder_prefix is not None or not any(each.truncated for each in whole):
+            return whole
+        lengths = [len(each.tokens) - each.trained.index(True) for each in whole]
+        return within([limit - max(lengths) + length for length in lengths])
+
+    def judged(self, messages: Chat, answers: Sequence[Chat], tools: Tools = None, *, limit: int) -> list[Rendered]:
+        """As `rivals`, but each is the whole chat as the template writes it, which is what a reward model reads."""
+        chat, tools = self._prepare(messages, tools)
+        endings = [self._prepare(answer, None)[0] for answer in answers]
+
+        def whole(chat: list[Message]) -> list[list[int]]:
+            texts = (self._template.render([*chat, *ending], tools, ask=False) for ending in endings)
+            return [self._codec.encode_chat(text, self._end) for text in texts]
+
+        if truncated := max(map(len, found := whole(chat))) > limit:
+            fitted = Shortener(self._codec, lambda chat: max(map(len, whole(chat)))).fit(chat, limit, limit)
+            found = whole(fitted[1]) if fitted else []
+        return [self._start(ids, truncated) for ids in found]
+
     def answer(self, prompt: Rendered, token_ids: Sequence[int]) -> tuple[str, str | None]:
         """The text of the tokens generated for `prompt`, and their reasoning if they have any."""
         return self._reader.read(prompt, token_ids)

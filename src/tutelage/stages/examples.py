@@ -15,11 +15,13 @@ from tutelage.render import Rendered
 class Examples:
     """Each row's branches. On disk a token is one int32: its id, or the id's complement where it carries a loss."""
 
-    def __init__(self, rows: Iterable[Sequence[Rendered]], folder: Path) -> None:
+    def __init__(self, rows: Iterable[tuple[Sequence[Rendered], Iterable[bool]]], folder: Path) -> None:
         self._first_branch = array("q", [0])
         self._edges = array("q", [0])  # a branch's source, then its tokens
+        self.labels = bytearray()  # whether each branch is a good answer
         with writing(folder), tempfile.TemporaryFile(dir=folder) as file:
-            for branches in rows:
+            for branches, labels in rows:
+                self.labels.extend(labels)
                 for branch in branches:
                     tokens = np.array(branch.tokens, np.int32)
                     for run in (np.array(branch.source or (), np.int32), np.where(branch.trained, ~tokens, tokens)):
@@ -28,10 +30,16 @@ class Examples:
                 self._first_branch.append(len(self._edges) // 2)
             file.flush()
             self._tokens = np.memmap(file, np.int32, "r") if self._edges[-1] else np.empty(0, np.int32)
-        self.longest = int(np.diff(self._edges[::2]).max(initial=0))
+        starts = np.array(self._edges[::2])
+        self.longest = int(np.diff(starts).max(initial=0))
+        self.longest_row = int(np.diff(starts[self._first_branch]).argmax()) if len(self) else 0
 
     def __len__(self) -> int:
         return len(self._first_branch) - 1
+
+    def place(self, row: int) -> slice:
+        """Of the row's branches among all."""
+        return slice(*self._first_branch[row : row + 2])
 
     def branches(self, rows: Iterable[int]) -> list[Branch]:
         return [self._branch(index) for row in rows for index in range(*self._first_branch[row : row + 2])]

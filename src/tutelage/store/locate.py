@@ -46,6 +46,13 @@ class ModelFiles:
     def is_adapter(self) -> bool:
         return (self.folder / ADAPTER_CONFIG).exists()
 
+    @property
+    def is_classifier(self) -> bool:
+        if self.is_adapter:
+            return read_json(self.folder / ADAPTER_CONFIG).get("task_type") == "SEQ_CLS"
+        classes = read_json(self.folder / "config.json").get("architectures") or ()
+        return any(name.endswith("ForSequenceClassification") for name in classes)
+
     @cached_property
     def base(self) -> "ModelFiles":
         """The whole model under an adapter, checked to be the one it was trained on; else this model."""

@@ -17,11 +17,13 @@ from tutelage.store.manifest import MANIFEST, METRICS, differences, read_json, r
 
 OPTIMIZER = "optimizer.safetensors"
 STATE = "training_state.json"
+STAGE_STATE = "stage.safetensors"
+SAMPLES = "samples.jsonl"
 _SHELF_LIST = "adapter_folders.txt"
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    path = folder / METRICS
+def read_metrics(folder: Path, log: str = METRICS) -> list[dict[str, Any]]:
+    path = folder / log
     lines = path.read_text(encoding="utf-8").split("\n") if path.exists() else [""]
     return [json.loads(line) for line in lines[:-1]]  # a crash may leave the last line half written
 
@@ -87,20 +89,22 @@ class Run:
                     write_manifest(scratch, {"identity": self._identity})
                     if extending is not None:
                         shutil.copytree(extending / "checkpoints", scratch / "checkpoints", copy_function=_share)
-                        shutil.copy(extending / METRICS, scratch)
+                        for log in _logs(extending):
+                            shutil.copy(extending / log, scratch)
             for leftover in self.folder.glob("checkpoints/.*"):  # of a save that was killed
                 shutil.rmtree(leftover)
             step = resumable_step(self.folder)
             for later in checkpoint_steps(self.folder):  # saved without an optimizer, so they will be trained again
                 if later > (step or 0):
                     shutil.rmtree(checkpoint_folder(self.folder, later))
-        rows = [row for row in read_metrics(self.folder) if row["step"] <= (step or 0)]
-        with atomic(self.folder / METRICS) as scratch:
-            scratch.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
+        for log in _logs(self.folder):
+            rows = [row for row in read_metrics(self.folder, log) if row["step"] <= (step or 0)]
+            with atomic(self.folder / log) as scratch:
+                scratch.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
         return step
 
-    def log(self, row: Mapping[str, Any]) -> None:
-        with writing(self.folder / METRICS), (self.folder / METRICS).open("a", encoding="utf-8") as file:
+    def log(self, row: Mapping[str, Any], log: str = METRICS) -> None:
+        with writing(self.folder / log), (self.folder / log).open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
 
     def prune(self, latest: int, best: int | None) -> None:
@@ -115,7 +119,7 @@ class Run:
         """Make the checkpoint of `step` the result."""
         with writing(self.result):
             for file in checkpoint_folder(self.folder, step).iterdir():
-                if file.is_file() and file.name not in (OPTIMIZER, STATE, MANIFEST):
+                if file.is_file() and file.name not in (OPTIMIZER, STATE, STAGE_STATE, MANIFEST):
                     (self.folder / file.name).unlink(missing_ok=True)
                     (_share if file.suffix == ".safetensors" else shutil.copy)(file, self.folder / file.name)
             write_manifest(self.folder, manifest)
@@ -150,6 +154,10 @@ class Run:
                         f"{self.result.name!r} cannot be replaced: the adapter {config.parent} is built on it. "
                         "Choose another name, or delete that adapter first."
                     )
+
+
+def _logs(folder: Path) -> list[str]:
+    return [METRICS, *[SAMPLES] * (folder / SAMPLES).exists()]
 
 
 def _other_shelves() -> list[Path]:

@@ -2,13 +2,15 @@
 
 from tutelage.errors import InputError, did_you_mean
 from tutelage.tasks.exact_match import EXACT_MATCH
+from tutelage.tasks.maths import MATHS
 from tutelage.tasks.report import Report, make_report
 from tutelage.tasks.rouge import ROUGE
 from tutelage.tasks.task import Scorer, Task
 
-__all__ = ["Report", "Scorer", "Task", "get_task", "make_report"]
+__all__ = ["REWARDS", "Report", "Scorer", "Task", "get_task", "make_report"]
 
 _TASKS = {task.name: task for task in (ROUGE, EXACT_MATCH)}
+REWARDS = _TASKS | {MATHS.name: MATHS}
 
 
 def get_task(name: str) -> Task:

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from safetensors.torch import load_file, save_file
+
 from tutelage.files import atomic, writing
 from tutelage.network.tuning import Tuning
 from tutelage.store.locate import checkpoint_folder
 from tutelage.store.manifest import read_json, write_json
-from tutelage.store.runs import OPTIMIZER, STATE, Run
+from tutelage.store.runs import OPTIMIZER, STAGE_STATE, STATE, Run
 from tutelage.training.optimizer import Optimizer
+from tutelage.training.stage import Stage
 
 
 @dataclass
@@ -31,7 +34,7 @@ class Checkpoints:
         self.run, self.resumable = run, resumable
         self._tuning, self._describe = tuning, describe
 
-    def save(self, state: State, optimizer: Optimizer) -> None:
+    def save(self, state: State, optimizer: Optimizer, stage: Stage) -> None:
         folder = checkpoint_folder(self.run.folder, state.step)
         if folder.exists():
             return
@@ -42,11 +45,15 @@ class Checkpoints:
             if self.resumable:
                 optimizer.save(scratch / OPTIMIZER)
                 write_json(scratch / STATE, asdict(state))
+                if own := stage.state():
+                    save_file(own, scratch / STAGE_STATE)
         with writing(folder):
             self.run.prune(state.step, state.best_step)
 
-    def restore(self, step: int, optimizer: Optimizer) -> State:
+    def restore(self, step: int, optimizer: Optimizer, stage: Stage) -> State:
         folder = checkpoint_folder(self.run.folder, step)
+        saved = load_file(folder / STAGE_STATE) if (folder / STAGE_STATE).exists() else {}
+        stage.begin({name: tensor.clone() for name, tensor in saved.items()})  # no longer mapped from the file
         self._tuning.restore(folder)
         optimizer.restore(folder / OPTIMIZER)
         return State(**read_json(folder / STATE))

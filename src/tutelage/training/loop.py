@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tutelage.errors import RunError
+from tutelage.errors import RewardError, RunError
 from tutelage.network.tuning import Tuning
 from tutelage.options import FinetuneOptions
 from tutelage.progress import Progress, say
@@ -20,7 +20,7 @@ from tutelage.training.checkpoints import Checkpoints, State
 from tutelage.training.memory import MemoryPlan, footprint
 from tutelage.training.optimizer import Optimizer
 from tutelage.training.settings import Settings
-from tutelage.training.stage import Stage, Unit, Update
+from tutelage.training.stage import Metrics, Stage, Unit, Update
 
 _SECONDS_BETWEEN_CHECKPOINTS = 300
 _RECENT_STEPS = 5
@@ -28,17 +28,14 @@ _RECENT_STEPS = 5
 
 @dataclass
 class Validation:
-    """The best step has the lowest loss on `update` or, given `benchmark`, the highest value of `metric` in it."""
+    """The best step is the one that does best by the first of the `criteria`, or on a tie by the next."""
 
-    update: Update
-    benchmark: Callable[[], dict[str, float]] | None = None
-    metric: str = "eval_loss"
+    criteria: list[tuple[str, int]]  # a metric, and 1 if more is better or else -1
+    benchmark: Callable[[], dict[str, float]] = dict
 
     def improves(self, new: dict[str, float], old: dict[str, float] | None) -> bool:
-        sign = 1 if self.benchmark else -1
-        return old is None or (sign * new[self.metric], -new["eval_loss"]) > (
-            sign * old[self.metric],
-            -old["eval_loss"],
+        return old is None or [sign * (new[name] - old[name]) for name, sign in self.criteria] > [0] * len(
+            self.criteria
         )
 
 
@@ -54,30 +51,37 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._network = self.tuning.network
-        self._optimizer = Optimizer(self._network.trainable(), self.options)
+        heads = {name: (head, lr / self.settings.lr) for name, (head, lr) in self.stage.heads().items()}
+        self._optimizer = Optimizer(self._network.trainable(), heads, self.options)
         self._state = State()
         self._between_steps = True  # whether the weights are those of `_state.step`
 
     def run(self, resumed_step: int | None, extended_step: int | None) -> State:
         if resumed_step is not None:
-            self._state = self.checkpoints.restore(resumed_step, self._optimizer)
+            self._state = self.checkpoints.restore(resumed_step, self._optimizer, self.stage)
             if resumed_step == extended_step:
                 self._state.stale_validations = 0
             say(f"Resuming after step {resumed_step}.")
-        elif self.validation:
-            self._state.before = self._validate(self.validation)
+        else:
+            self.stage.begin({})
+            self._state.before = self._validate(self.validation) if self.validation else None
         try:
             self._train()
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, RewardError) as cause:
             if self.checkpoints.resumable and self._between_steps and self._state.step:
-                self.checkpoints.save(self._state, self._optimizer)
-                say(f"Saved step {self._state.step}. The same call resumes from it.")
+                self._save()
+                again = " The same call resumes from it." * isinstance(cause, KeyboardInterrupt)
+                say(f"Saved step {self._state.step}.{again}")
             raise
-        self.checkpoints.save(self._state, self._optimizer)
+        self._save()
         return self._state
+
+    def _save(self) -> None:
+        self.checkpoints.save(self._state, self._optimizer, self.stage)
 
     def _train(self) -> None:
         state, options, last_saved = self._state, self.options, time.monotonic()
+        recent: deque[float] = deque(maxlen=_RECENT_STEPS)
         with Progress("Training", self.settings.steps, state.step) as progress:
             while state.step < self.settings.steps and state.stale_validations < (options.patience or math.inf):
                 row = self._step()
@@ -90,46 +94,57 @@ class Loop:
                 overdue = time.monotonic() - last_saved > _SECONDS_BETWEEN_CHECKPOINTS
                 due = state.step % options.save_steps == 0 if options.save_steps else overdue
                 if state.best_step == state.step or (due and self.checkpoints.resumable):
-                    self.checkpoints.save(state, self._optimizer)
+                    self._save()
                     last_saved = time.monotonic()
-                progress.advance(note=f"loss {fmean(state.recent_losses):.3f}")
+                recent.append(row[self.stage.shown])
+                progress.advance(note=f"{self.stage.shown} {fmean(recent):.3f}")
                 for callback in options.callbacks:
                     callback(dict(row))
 
-    def _step(self) -> dict[str, Any]:
-        state, started = self._state, time.perf_counter()
+    def _step(self) -> Metrics:
+        state, started, lr = self._state, time.perf_counter(), self.settings.lr_at(self._state.step)
         torch.manual_seed(int(np.random.SeedSequence([self.options.seed, state.step]).generate_state(1)[0]))
-        self.tuning.set_dropout(True)
-        terms, tokens = self._accumulate(self.stage.update(state.step))
-        self.tuning.set_dropout(False)
-        loss, norm, lr = sum(terms.values()), self._optimizer.clip(), self.settings.lr_at(state.step)
+        norms, tokens = [], 0
 
+        def learn(update: Update) -> Metrics:
+            nonlocal tokens
+            self.tuning.set_dropout(True)
+            terms, computed = self._accumulate(update)
+            self.tuning.set_dropout(False)
+            tokens += computed
+            if not update.is_wanted(terms):
+                self._optimizer.drop_gradients()
+                return terms
+            norms.append(self._optimizer.clip())
+            self._between_steps = False
+            self._check_progress(terms["loss"], norms[-1])
+            self._optimizer.step(lr)
+            self._network.weights_changed()
+            return terms
+
+        metrics = self.stage.step(state.step, learn)
         self._between_steps = False
-        self._check_progress(loss, norm)
-        self._optimizer.step(lr)
-        self._network.weights_changed()
         state.step += 1
         return {
             "step": state.step,
             "epoch": round(state.step / self.settings.steps_per_epoch, 4),
-            "loss": loss,
-            **(terms if len(terms) > 1 else {}),
+            **metrics,
             "lr": lr,
-            "grad_norm": norm,
+            "grad_norm": fmean(norms or [0]),
             "tokens": tokens,
             "tokens_per_second": round(tokens / (time.perf_counter() - started), 1),
         }
 
-    def _accumulate(self, update: Update) -> tuple[dict[str, float], int]:
-        """Each term's mean and the tokens computed. Counts are the whole update's, so micro-batches change nothing."""
+    def _accumulate(self, update: Update) -> tuple[Metrics, int]:
+        """The loss and its terms, and the tokens computed. Counts are the update's: micro-batches change nothing."""
         while True:
             means: dict[str, Any] = defaultdict(float)
             tokens = 0
             for units in self.memory.micro_batches(self._network, update.units):
                 try:
-                    shares = self._pass(units, update.counts)
+                    shares = self._pass(units, update)
                 except torch.OutOfMemoryError:
-                    self._network.model.zero_grad()  # the failed pass may have added to some gradients
+                    self._optimizer.drop_gradients()  # the failed pass may have added to some
                     self.memory = self.memory.tightened(self._network, units)
                     break
                 for name, share in shares.items():
@@ -138,11 +153,12 @@ class Loop:
             else:
                 return {name: float(mean) for name, mean in means.items()}, tokens
 
-    def _pass(self, units: Sequence[Unit], counts: dict[str, int]) -> dict[str, torch.Tensor]:
-        shares = {name: total / counts[name] for name, total in self.stage.sums(self._network, units).items()}
+    def _pass(self, units: Sequence[Unit], update: Update) -> dict[str, torch.Tensor]:
+        shares = {name: total / update.counts[name] for name, total in self.stage.sums(self._network, units).items()}
+        loss = torch.stack([weight * shares[name] for name, weight in update.weights.items() if weight]).sum()
         if torch.is_grad_enabled():
-            torch.stack(list(shares.values())).sum().backward()
-        return {name: share.detach() for name, share in shares.items()}
+            loss.backward()
+        return {name: share.detach() for name, share in {"loss": loss, **(shares if len(shares) > 1 else {})}.items()}
 
     def _check_progress(self, loss: float, norm: float) -> None:
         """A run has diverged if its loss leaps far above both guessing and its own start, or stays above them."""
@@ -161,12 +177,12 @@ class Loop:
 
     @torch.no_grad()
     def _validate(self, validation: Validation) -> dict[str, float]:
-        loss = sum(self._accumulate(validation.update)[0].values())
-        if not math.isfinite(loss):
-            raise self._diverged(f"the validation loss is {loss}")
-        scores = validation.benchmark() if validation.benchmark else {}
+        scores = self.stage.validate(lambda update: self._accumulate(update)[0])
+        if name := next((name for name, value in scores.items() if not math.isfinite(value)), None):
+            raise self._diverged(f"the validation {name} is {scores[name]}")
+        scores |= validation.benchmark()
         self._network.free_sampling_memory()
-        return {"eval_loss": loss, **scores}
+        return {f"eval_{name}": value for name, value in scores.items()}
 
     def _keep_score(self, validation: Validation) -> dict[str, float]:
         state, scores = self._state, self._validate(validation)

@@ -73,18 +73,15 @@ def plan_memory(network: Network, longest_unit: int) -> MemoryPlan:
 def _saved_bytes_per_token(network: Network) -> int:
     """What autograd keeps. Weights are kept too, and cancel in the difference between two lengths."""
 
-    def saved_bytes(length: int) -> int:
+    def saved_bytes(branch: Branch) -> int:
         storages: dict[int, Tensor] = {}
 
         def note(tensor: Tensor) -> None:
             storages[tensor.untyped_storage().data_ptr()] = tensor.detach()
 
-        tokens = np.arange(length) + 3
-        source = tokens if network.model.config.is_encoder_decoder else None
         with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
-            network.logprobs([Branch(tokens, source, np.array([length - 1]))])
+            network.outputs([branch])
         return sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
 
-    short, long = _TRIAL_LENGTHS
-    stacks = 2 if network.model.config.is_encoder_decoder else 1
-    return max(1, (saved_bytes(long) - saved_bytes(short)) // (stacks * (long - short)))
+    short, long = map(network.trial_branch, _TRIAL_LENGTHS)
+    return max(1, (saved_bytes(long) - saved_bytes(short)) // (network.footprint([long]) - network.footprint([short])))

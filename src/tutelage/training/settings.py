@@ -9,6 +9,8 @@ from tutelage.network.families import is_t5
 from tutelage.options import FinetuneOptions
 
 _ROWS_TO_SEE, _MOST_EPOCHS, _VALIDATIONS = 800, 5, 10
+# The learning rate of each stage as a share of sft's, with an adapter and in full.
+_LR_SHARES = {"sft": (1, 1), "reward": (0.4, 0.25), **dict.fromkeys(["dpo", "kto", "ppo", "grpo"], (0.2, 0.1))}
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Settings:
 
 def _default_batch_size(options: FinetuneOptions, rows: int) -> int:
     doublings = sum(rows >= size for size in (5_000, 20_000, 80_000))
+    doublings += options.stage == "ppo"
     doublings += options.batch_size_multiplier_log2 + options.grad_accu_multiplier_log2 + 2
     return max(1, int(8 * 2.0**doublings))
 
@@ -65,4 +68,4 @@ def _default_lr(options: FinetuneOptions, config: Any) -> float:
     lr = 1e-3 * narrowness**0.75 if options.lora else 2e-4 * narrowness**1.25
     if is_t5(config) and not options.lora:
         lr *= 3  # its weights are many times larger than other families'
-    return float(f"{lr:.2g}")
+    return float(f"{lr * _LR_SHARES[options.stage][not options.lora]:.2g}")

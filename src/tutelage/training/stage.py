@@ -1,30 +1,55 @@
 """What the loop asks of a training stage."""
 
-from collections.abc import Sequence
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tutelage.network.base import Network
-from tutelage.network.forest import Branch
 
-Unit = Sequence[Branch]  # branches whose loss needs them together, so that micro-batches never part them
+Unit = Sequence[Any]  # branches whose loss needs them together, so that micro-batches never part them
+Metrics = dict[str, Any]
 
 
 @dataclass
 class Update:
-    """One optimizer step's work. The loss is the sum, over its named terms, of a term's sum divided by its count."""
+    """One optimizer step's work. A term is a sum divided by its count; those without a weight are only logged."""
 
     units: Sequence[Unit]
-    counts: dict[str, int]
+    counts: Mapping[str, int]
+    weights: Mapping[str, float]
+    is_wanted: Callable[[Metrics], bool] = bool  # asked, with the terms, before the weights move
 
 
-class Stage(Protocol):
-    hopeless_loss: float  # no better than guessing
+Work = Callable[[Update], Metrics]  # gives the terms and `loss`
 
-    def update(self, step: int) -> Update:
-        """The work of `step`, counted from 0."""
 
+class Stage(ABC):
+    longest_unit: int  # in tokens
+    hopeless_loss = math.inf  # no better than guessing
+    criterion = "eval_loss", -1  # what the best step is judged by, and 1 if more is better
+    shown = "loss"  # beside the progress
+
+    def heads(self) -> dict[str, tuple[nn.Parameter, float]]:
+        """The stage's own weights, each with its peak learning rate. They belong in its `state`."""
+        return {}
+
+    def state(self) -> dict[str, Tensor]:
+        return {}
+
+    def begin(self, saved: dict[str, Tensor]) -> None:  # noqa: B027
+        """With a checkpoint's `state`, if any, while the network is still the one that the run started from."""
+
+    @abstractmethod
+    def step(self, step: int, learn: Work) -> Metrics:
+        """Do the work of `step`, counted from 0."""
+
+    @abstractmethod
+    def validate(self, measure: Work) -> Metrics: ...
+
+    @abstractmethod
     def sums(self, network: Network, units: Sequence[Unit]) -> dict[str, Tensor]:
         """Each term's sum over some of an update's units."""

@@ -1,0 +1,116 @@
+"""What an answer earns in reinforcement learning: a weighted sum of reward models, tasks and users' functions."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+from typing import Any
+
+from tutelage.data import Conversation
+from tutelage.errors import InputError, RewardError
+from tutelage.jobs.functions import fingerprint, load_function
+from tutelage.jobs.judging import Judge, OpenJudge
+from tutelage.options import FinetuneOptions
+from tutelage.render import Renderer
+from tutelage.tasks import REWARDS, Task
+
+
+@dataclass
+class _Part:
+    name: str
+    weight: float
+    identity: Any
+    score: Callable[[Sequence[Conversation], Sequence[str]], Any]
+
+
+class Rewards:
+    def __init__(self, options: FinetuneOptions, renderer: Renderer, open_judge: Callable[[Any], OpenJudge]) -> None:
+        self._options, self._renderer, self._open_judge = options, renderer, open_judge
+        self.judges: list[Judge] = []
+        self._graded: list[str] = []
+        self._parts = [self._part(*entry) for entry in _weighted(options.reward)]
+        names = [part.name for part in self._parts]
+        for number, part in enumerate(self._parts, 1):
+            part.name += f"-{number}" * (names.count(part.name) > 1)
+        if not self.judges and (given := next(filter(options.is_changed, ("reward_label", "reward_input")), None)):
+            raise InputError(f"{given} is for a reward model, and no reward is one. Leave it out.")
+
+    def identity(self) -> list[Any]:
+        return [[part.identity, part.weight] for part in self._parts]
+
+    def description(self) -> dict[str, float]:
+        return {part.name: part.weight for part in self._parts}
+
+    def check(self, chat: Conversation) -> None:
+        if self._graded and chat.reference is None and not chat.tool_calls:
+            raise InputError(
+                f"the reward {self._graded[0]!r} needs a reference answer. Name its column with response=."
+            )
+
+    def of(self, chats: Sequence[Conversation], texts: Sequence[str]) -> list[tuple[float, dict[str, float]]]:
+        """Each answer's weighted sum, and its parts by name."""
+        weights = self.description()
+        found = zip(*(_checked(part.name, part.score(chats, texts), chats) for part in self._parts), strict=True)
+        parts = [dict(zip(weights, values, strict=True)) for values in found]
+        return [(sum(weights[name] * value for name, value in own.items()), own) for own in parts]
+
+    def _part(self, reward: Any, weight: float) -> _Part:
+        if isinstance(reward, str) and reward in REWARDS:
+            self._graded.append(reward)
+            return _Part(reward, weight, reward, partial(self._grade, REWARDS[reward]))
+        if isinstance(reward, str) and (file := reward.rpartition(":")[0]).endswith(".py"):
+            reward = load_function(file, reward.rpartition(":")[2])
+        if callable(reward):
+            name = getattr(getattr(reward, "func", reward), "__name__", type(reward).__name__).strip("<>")
+            return _Part(name, weight, fingerprint(reward), partial(_call, name, reward))
+        model = self._open_judge(reward)
+        # Beside a classifier, a reward model of one output needs no label.
+        has_one_output = model.loader.config.num_labels == 1 and isinstance(self._options.reward, list | tuple)
+        options = self._options.model_copy(update={"reward_label": None}) if has_one_output else self._options
+        self.judges.append(judge := Judge(model, options))
+        return _Part(os.path.basename(model.files.location), weight, model.identity(), judge.scores)
+
+    def _grade(self, task: Task, chats: Sequence[Conversation], texts: Sequence[str]) -> list[float]:
+        references = (self._renderer.reference(chat.reference or "", chat.tool_calls) for chat in chats)
+        return [task.score(text, reference)[task.headline] for text, reference in zip(texts, references, strict=True)]
+
+
+def prompt_text(chat: Conversation) -> str:
+    return next((each for each in reversed(chat.messages) if each["role"] == "user"), chat.messages[-1])["content"]
+
+
+def _weighted(reward: Any) -> list[tuple[Any, float]]:
+    def is_weighted(entry: Any) -> bool:
+        return isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], Real)
+
+    entries = reward if isinstance(reward, list | tuple) and not is_weighted(reward) else [reward]
+    found = [(entry[0], float(entry[1])) if is_weighted(entry) else (entry, 1.0) for entry in entries]
+    if not found or any(isinstance(each, list | tuple | Real) or not math.isfinite(weight) for each, weight in found):
+        raise InputError(f"reward cannot be {reward!r:.80}. Give one reward, or a list of (reward, weight).")
+    return found
+
+
+def _call(name: str, function: Callable[..., Any], chats: Sequence[Conversation], texts: Sequence[str]) -> Any:
+    try:
+        return function([prompt_text(chat) for chat in chats], list(texts), [dict(chat.row) for chat in chats])
+    except Exception as error:
+        raise RewardError(
+            f"The reward {name!r} raised {type(error).__name__}: {error}. It must take (prompts, completions, rows), "
+            "and give a number for any completion, an empty one too."
+        ) from error
+
+
+def _checked(name: str, found: Any, chats: Sequence[Conversation]) -> list[float]:
+    values = found.tolist() if hasattr(found, "tolist") else found
+    if not isinstance(values, list | tuple) or len(values) != len(chats):
+        what = f"{len(values)} values" if isinstance(values, list | tuple) else f"{values!r:.40}"
+        raise RewardError(
+            f"The reward {name!r} gave {what} for {len(chats)} completions. Return a list with one for each."
+        )
+    values = [each.item() if getattr(each, "ndim", None) == 0 else each for each in values]
+    for value, chat in zip(values, chats, strict=True):
+        if not isinstance(value, Real) or not math.isfinite(value):
+            raise RewardError(f"{chat.where}: the reward {name!r} gave {value!r:.40}. Return a finite number.")
+    return list(map(float, values))

@@ -16,7 +16,6 @@ from benchmarks.errors import BenchmarkError
 
 ROOT = Path(__file__).resolve().parent.parent
 OUR_PYTHON = Path(sys.executable)
-_PINS = ROOT / "benchmarks" / "peers.txt"
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
@@ -46,15 +45,16 @@ def run_worker(
         return json.loads((folder / "reply.json").read_text()), seconds, usage.ru_maxrss * _MAXRSS_UNIT
 
 
-def peer_python(folder: Path = ROOT / ".venv-peers") -> Path:
+def peer_python(name: str = "peers", root: Path = ROOT) -> Path:
     """The peers' interpreter. Their environment is built at first use, and again when the pins change."""
-    python, installed = folder / "bin" / "python", folder / _PINS.name
-    if not installed.is_file() or installed.read_text() != _PINS.read_text():
+    pins, folder = ROOT / "benchmarks" / f"{name}.txt", root / f".venv-{name}"
+    python, installed = folder / "bin" / "python", folder / pins.name
+    if not installed.is_file() or installed.read_text() != pins.read_text():
         print(f"Installing the peers in {folder}", file=sys.stderr)
         try:
             subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True, stdout=sys.stderr)
-            subprocess.run([python, "-m", "pip", "install", "--quiet", "-r", _PINS], check=True, stdout=sys.stderr)
+            subprocess.run([python, "-m", "pip", "install", "--quiet", "-r", pins], check=True, stdout=sys.stderr)
         except subprocess.CalledProcessError as error:
             raise BenchmarkError(f"The peers could not be installed in {folder}; see the output above.") from error
-        installed.write_text(_PINS.read_text())  # last, so that an interrupted install is done again
+        installed.write_text(pins.read_text())  # last, so that an interrupted install is done again
     return python

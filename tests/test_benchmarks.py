@@ -46,7 +46,7 @@ class StandInWorkers:
             return {"flops": [9e9] + [1.5e9] * (steps - 1)}, 1, 1
         self.turns.append(settings.get("trainer", "ours"))
         seconds, loss = 2, self.our_loss
-        if worker == "sft_peer":
+        if worker == "train_peer":
             seconds, loss = 5 + abs(settings.get("micro_batch", 8) - 4) + 2 * (settings["trainer"] != "Trainer"), 2.0
         ends = [100 + seconds * step for step in range(steps)]
         return {"losses": [loss] * steps, "step_ends": ends, "peak_gpu_bytes": 0, "versions": {}}, 60, 3e9

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.errors import BenchmarkError
-from benchmarks.processes import OUR_PYTHON, run_worker
+from benchmarks.processes import OUR_PYTHON, peer_python, run_worker
 from benchmarks.search import search
 from benchmarks.sides import Side, take_turns
 from benchmarks.training.jobs import Job
@@ -32,10 +32,10 @@ class Contest:
             return _run(job, OUR_PYTHON, job.our_worker, work, {})
 
         def run_peer(settings: Settings) -> TrainingRun:
-            return _run(job, self.peer_python, job.peer_worker, work, settings)
+            return self._run_peer(job, work, settings)
 
         # This also reads the model once, so that neither side pays for a download or a cold disk.
-        flops = run_worker(OUR_PYTHON, job.flops_worker, {"work": asdict(work), "settings": {}})[0]["flops"]
+        flops = run_worker(OUR_PYTHON, "sft_flops", {"work": asdict(work), "settings": {}})[0]["flops"]
         candidates = self._candidates(job, work)
         ours, peers = take_turns(run_ours, run_peer, candidates, self.rounds)
         if self.defaults:
@@ -44,11 +44,16 @@ class Contest:
             job=job.name,
             model=job.model,
             target=job.target,
-            limit_seconds=fmean(flops[1:]) / self.machine["peak_flops"],
-            tolerances=loss_tolerances(work.algo, work.precision, work.steps),
+            limit_seconds=fmean(flops[1:]) / self.machine["peak_flops"] if job.stage == "sft" else None,
+            compared="reward" if job.stage in ("ppo", "grpo") else "loss",
+            tolerances=loss_tolerances(work.algo, work.precision, work.steps, work.stage),
             ours=ours,
             peers=peers,
         )
+
+    def _run_peer(self, job: Job, work: Work, settings: Settings) -> TrainingRun:
+        python = peer_python(job.peer_pins) if job.peer_pins else self.peer_python
+        return _run(job, python, job.peer_worker, work, settings)
 
     def _candidates(self, job: Job, work: Work) -> list[Settings]:
         shortlist = job.peer_shortlist(self.machine["device"])
@@ -57,7 +62,7 @@ class Contest:
         short_work = replace(work, rows=work.rows[: _SEARCH_STEPS * work.batch_size])
 
         def seconds(settings: Settings) -> float:
-            return _run(job, self.peer_python, job.peer_worker, short_work, settings).seconds
+            return self._run_peer(job, short_work, settings).seconds
 
         finalists = []
         for trainer in job.trainers:

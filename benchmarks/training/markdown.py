@@ -7,9 +7,14 @@ from benchmarks.training.results import Result
 
 
 def markdown(machine: dict[str, Any], results: list[Result]) -> str:
-    header = ["job", "Tutelage, s/step", "best peer, s/step", "ratio", "target", "limit, s/step", "losses"]
+    header = ["job", "Tutelage, s/step", "best peer, s/step", "ratio", "target", "limit, s/step", "results"]
     summary = [
-        [*standing(result), f"{result.limit_seconds:.3g}", "agree" if result.sound else "DIFFER"] for result in results
+        [
+            *standing(result),
+            f"{result.limit_seconds:.3g}" if result.limit_seconds else "",
+            "agree" if result.sound else "DIFFER",
+        ]
+        for result in results
     ]
     hardware = (
         f"Both sides compute in {machine['precision']}. Matrix products peak at "
@@ -34,6 +39,6 @@ def _details(result: Result) -> str:
             f"### {result.job}",
             f"{result.model}, {len(ours.step_seconds)} timed steps after one warm-up. The peer runs on {peer}.",
             table(["side", "s/step by round", "ratio", "whole process, s", "peak memory, GB"], sides),
-            table(["loss at step", *(str(step + 1) for step in range(len(ours.losses)))], losses),
+            table([f"{result.compared} at step", *(str(step + 1) for step in range(len(ours.losses)))], losses),
         ]
     )

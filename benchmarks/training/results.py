@@ -10,6 +10,7 @@ _ROUNDING = {"fp32": 1e-4, "bf16": 1e-2}
 # LoRA's A is random and differs between the sides. B starts at zero, so it shows only after the first update.
 # Two seeds of the peer differ by about 0.5%, while a few steps of training lower the loss by over 10%.
 _LORA_INITIALIZATION = 2e-2
+_SAMPLING = 0.3  # between the mean rewards of two draws of a step's answers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +21,8 @@ class TrainingRun(Run):
 
 @dataclass(frozen=True, kw_only=True)
 class Result(Comparison[TrainingRun]):
-    limit_seconds: float
+    limit_seconds: float | None
+    compared: str = "loss"
     tolerances: list[float]
 
     @property
@@ -37,8 +39,10 @@ class Result(Comparison[TrainingRun]):
         return all(gap <= allowed for gap, allowed in zip(self.loss_gaps, self.tolerances, strict=True))
 
 
-def loss_tolerances(algo: str, precision: str, steps: int) -> list[float]:
+def loss_tolerances(algo: str, precision: str, steps: int, stage: str = "sft") -> list[float]:
     """The relative difference allowed at each step."""
+    if stage in ("ppo", "grpo"):
+        return [_SAMPLING] * steps
     first = _ROUNDING[precision]
     later = first + _LORA_INITIALIZATION if algo == "lora" else first
     return [first] + [later] * (steps - 1)

@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import torch
 
-from benchmarks.workers.protocol import write_reply
+from benchmarks.workers.protocol import ROLLOUT_TOKENS, write_reply
 
 
 def now() -> float:
@@ -20,9 +20,16 @@ class StepClock:
         self._losses: list[float] = []
         self._step_ends: list[float] = []
 
-    def end_step(self, loss: float) -> None:
+    def end_step(self, loss: float, answer_tokens: float = ROLLOUT_TOKENS) -> None:
+        """Where answers are sampled, their mean reward stands for the loss."""
+        if answer_tokens != ROLLOUT_TOKENS:
+            raise SystemExit(f"The answers had {answer_tokens} tokens, not {ROLLOUT_TOKENS}.")
         self._step_ends.append(now())
         self._losses.append(loss)
+
+    def share_out(self, seconds: float) -> None:
+        """Count work that was done for all steps before the first as a part of each."""
+        self._step_ends = [end + seconds * at / len(self._step_ends) for at, end in enumerate(self._step_ends)]
 
     def reply(self, *packages: str) -> None:
         write_reply(

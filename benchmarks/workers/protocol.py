@@ -10,6 +10,7 @@ from typing import Any
 Settings = dict[str, Any]  # the peer's options for speed; one that is absent has the peer's default
 Answers = list[list[int]]  # the new tokens of each answer, end token included; a prompt's n answers are adjacent
 OPENING = 16  # the tokens of a warm-up's answers, and those by which two sides' answers are compared
+ROLLOUT_TOKENS, GROUP = 48, 8
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Work:
     batch_size: int
     prompt: str
     rows: list[dict[str, str]]
+    stage: str = "sft"
     lora_rank: int = 16
     lora_alpha: int = 32
 
@@ -51,6 +53,13 @@ class Generation:
     def shortened(self, prompts: list[Any], tokens: int) -> "Generation":
         tokens = min(tokens, self.max_tokens)
         return replace(self, prompts=prompts, max_tokens=tokens, min_tokens=min(tokens, self.min_tokens))
+
+
+def characters_per_token(
+    prompts: Any = None, completions: Sequence[str] = (), rows: Any = None, **_: Any
+) -> list[float]:
+    """A reward that costs nothing, and whose mean shows that two sides sample alike."""
+    return [len(text) / ROLLOUT_TOKENS for text in completions]
 
 
 def shared_length(sequences: Sequence[Sequence[Any]]) -> int:

@@ -78,7 +78,7 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the loaded weights, which another process loads for itself."""
-        return vars(self) | {"_in_use": None}
+        return vars(self) | {"_in_use": None, "_judging": None}
 
     @property
     def history(self) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning by TRL's SFTTrainer, or by transformers' Trainer or Seq2SeqTrainer, with PEFT for LoRA."""
+"""Training by one of TRL's trainers, or by transformers' Trainer or Seq2SeqTrainer, with PEFT for LoRA."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import transformers
 from datasets import Dataset
 
 from benchmarks.workers.clock import StepClock
-from benchmarks.workers.protocol import Settings, Work, read_work
+from benchmarks.workers.protocol import GROUP, ROLLOUT_TOKENS, Settings, Work, characters_per_token, read_work
 from benchmarks.workers.tokens import tokenized_steps
 
 _PASSED_ON = ("activation_checkpointing", "padding_free", "torch_compile")
@@ -18,7 +18,9 @@ class _ReportSteps(transformers.TrainerCallback):
         self._clock = clock
 
     def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-        if "loss" in logs:
+        if "reward" in logs:
+            self._clock.end_step(logs["reward"], logs["completions/mean_length"])
+        elif "loss" in logs:
             self._clock.end_step(logs["loss"])
 
 
@@ -26,9 +28,13 @@ def main() -> None:
     work, settings = read_work()
     tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
     model = _load(work, settings)
-    steps = tokenized_steps(work, tokenizer, model.config.is_encoder_decoder)
+    steps = (
+        tokenized_steps(work, tokenizer, model.config.is_encoder_decoder)
+        if work.stage == "sft"
+        else _texts(work, tokenizer)
+    )
     if settings.get("sort_by_length"):  # within a step, which saves padding and leaves the update as it is
-        steps = [sorted(step, key=lambda example: len(example["input_ids"])) for step in steps]
+        steps = [sorted(step, key=lambda example: len(example.get("input_ids") or example["prompt"])) for step in steps]
     clock = StepClock()
     trainer = _trainer(
         settings["trainer"],
@@ -41,6 +47,19 @@ def main() -> None:
     trainer.train()
     trainer.save_model()  # as Tutelage does, within the whole process's time
     clock.reply("trl", "peft", "transformers", "torch")
+
+
+def _texts(work: Work, tokenizer: Any) -> list[list[Any]]:
+    """Templated here, since TRL would also score the newline that the template writes after the end token."""
+
+    def example(row: dict[str, str]) -> dict[str, str]:
+        chat = [{"role": "user", "content": work.prompt.format(**row)}]
+        prompt = {"prompt": tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)}
+        return prompt | ({"chosen": row["summary"], "rejected": row["other"]} if work.stage == "dpo" else {})
+
+    return [
+        list(map(example, work.rows[at : at + work.batch_size])) for at in range(0, len(work.rows), work.batch_size)
+    ]
 
 
 def _load(work: Work, settings: Settings) -> Any:
@@ -60,12 +79,13 @@ def _load(work: Work, settings: Settings) -> Any:
 
 
 def _arguments(work: Work, settings: Settings) -> dict[str, Any]:
-    micro_batch = settings.get("micro_batch", work.batch_size)
+    examples = work.batch_size * (GROUP if work.stage == "grpo" else 1)
+    micro_batch = settings.get("micro_batch", examples)
     return {
         "output_dir": "trained",
         "max_steps": work.steps,
         "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": work.batch_size // micro_batch,
+        "gradient_accumulation_steps": examples // micro_batch,
         "train_sampling_strategy": "sequential",
         "learning_rate": work.lr,
         "lr_scheduler_type": "constant",
@@ -87,6 +107,16 @@ def _trainer(name: str, arguments: dict[str, Any], **parts: Any) -> Any:
         from trl import SFTConfig, SFTTrainer
 
         return SFTTrainer(args=SFTConfig(**arguments, max_length=None), **parts)
+    if name == "DPOTrainer":
+        from trl import DPOConfig, DPOTrainer
+
+        return DPOTrainer(args=DPOConfig(**arguments, max_length=None), **parts)
+    if name == "GRPOTrainer":
+        from trl import GRPOConfig, GRPOTrainer
+
+        rollouts = {"num_generations": GROUP, "max_completion_length": ROLLOUT_TOKENS, "shuffle_dataset": False}
+        config = GRPOConfig(**arguments, **rollouts, generation_kwargs={"min_new_tokens": ROLLOUT_TOKENS})
+        return GRPOTrainer(args=config, reward_funcs=characters_per_token, **parts)
     if name == "Trainer":
         collator = transformers.DataCollatorForSeq2Seq(parts["processing_class"])
         return transformers.Trainer(args=transformers.TrainingArguments(**arguments), data_collator=collator, **parts)

@@ -57,7 +57,7 @@ class AlignmentOptions(ScoreOptions):
     no_stop_penalty: float | None = Field(None, ge=0)
     """Taken off the reward of an answer that max_tokens cuts off. By default 1 for ppo and 0 for grpo."""
     kl_coef: float | None = Field(None, ge=0)
-    """The price of a nat of divergence from the starting model. By default 0.2 for ppo and 0.01 for grpo."""
+    """The price of a nat of divergence from the starting model. By default 0.1 for ppo and 0.01 for grpo."""
     adaptive_kl: float | None = Field(None, gt=0)
     """Adapt kl_coef to keep the divergence near this many nats an answer. By default it is fixed."""
     mini_batch_size: int | None = Field(None, ge=1)

@@ -19,7 +19,7 @@ _VALUE_STEP = 0.1  # about how far an optimizer step can move a value through th
 
 
 class Ppo(OnlineStage):
-    default_n, default_kl_coef, default_no_stop_penalty = 1, 0.2, 1.0
+    default_n, default_kl_coef, default_no_stop_penalty = 1, 0.1, 1.0
 
     @cached_property
     def _head(self) -> nn.Parameter:

@@ -5,7 +5,7 @@ from reporting import arguments, show_accuracy
 from tutelage import Data, Model
 
 options = arguments(
-    __doc__, data="a file of prompt, chosen and rejected", judge="distilbert/distilbert-base-uncased", pairs=600
+    __doc__, data="a file of prompt, chosen and rejected", judge="sentence-transformers/all-MiniLM-L6-v2", pairs=2000
 )
 train, test = Data(options.data).split(0.25)
 judge = Model(options.judge).finetune(train[: options.pairs], "reward", epochs=1, seed=options.seed)

@@ -286,6 +286,7 @@ def test_rewards_that_cannot_work_are_refused_before_any_work(tiny):
         (ROWS, {"reward": [("rouge", math.nan)]}, "list of \\(reward, weight\\)"),
         (ROWS, {"reward": "rouge", "reward_label": 1}, "no reward is one"),
         (ROWS, {"reward": "rouge", "max_tokens": 160}, "leaves no room"),
+        (ROWS, {"reward": "rouge", "max_tokens": 256}, "max_tokens=256 leaves no room"),
     ]:
         with pytest.raises(InputError, match=message):
             tiny().finetune(rows, "grpo", **options)

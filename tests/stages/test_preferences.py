@@ -2,6 +2,7 @@
 
 import math
 from itertools import combinations
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from tiny import colour_pairs, colour_rows, load_elsewhere, losses, model_of, reference_logprobs, saved_weights
 
 from tutelage import InputError, Model
+from tutelage.cli import main
 from tutelage.jobs import finetuning
 from tutelage.network.forest import Branch
 from tutelage.network.packed import PackedNetwork
@@ -192,3 +194,9 @@ def test_the_wrong_data_is_refused(tiny, rows, stage, message):
 def test_options_that_cannot_be_honoured_are_refused(tiny_folder, stage, options, message):
     with pytest.raises(InputError, match=message):
         Model(tiny_folder("llama")).finetune(PAIRS, stage, **options)
+
+
+def test_the_command_trains_on_a_csv_file_with_no_option_of_rollouts(tiny_folder):
+    Path("pairs.csv").write_text('q,good,bad\nhi,1,2\nho,"a,b",c\n')
+    mapping = ["--prompt", "q", "--chosen", "good", "--rejected", "bad"]
+    assert main(["finetune", str(tiny_folder("llama")), "pairs.csv", "--stage", "dpo", *mapping]) == 0

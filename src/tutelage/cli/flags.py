@@ -63,7 +63,7 @@ def _flag(argument: Argument, description: str | None, heading: Group) -> Argume
         kind, default = list[str] | None, None
     elif name == "seed":
         kind = int | None
-    elif name in _AS_TEXT | _AS_JSON or (name == "max_tokens" and default):
+    elif name in _AS_TEXT | _AS_JSON or (name == "max_tokens" and kind != int | None):  # it may be a range
         kind = str | None
     flag = f"--{name.replace('_', '-')}"
     settings = Parameter(

@@ -18,6 +18,8 @@ from tutelage.progress import Progress, counted, say
 from tutelage.render import Rendered
 from tutelage.stages.online import Group, Rollout
 
+_USUAL_TOKENS = 256
+
 
 class RolloutPrompts:
     def __init__(
@@ -28,9 +30,8 @@ class RolloutPrompts:
         self._sampling = GenerateOptions.checked({"temperature": options.temperature, "logprobs": True})
         self._reader = CompletionReader(model.renderer, self._sampling)
         self._stop_ids = set() if options.ignore_eos else self._reader.stop_ids
-        self._most = options.token_range[1]
-        if not options.is_changed("max_tokens"):
-            self._most = min(self._most, max_length // 2)
+        lengths = options.max_tokens or min(_USUAL_TOKENS, max_length // 2)
+        self._least, self._most = lengths if isinstance(lengths, tuple) else (lengths, lengths)
         apart = model.loader.config.is_encoder_decoder
         self._limit = max_length if apart else max_length - self._most
         if self._most >= max_length - 2:
@@ -51,8 +52,8 @@ class RolloutPrompts:
     def rollouts(self, rows: Sequence[int], n: int, seed: tuple[int, ...]) -> list[Group]:
         requests: list[Request] = []
         for row, chat in zip(rows, self._data.take(rows).openings(), strict=True):
-            prompt, least = self._render(chat), min(self._options.token_range[0], self._most)
-            branch, length = branch_of(prompt), np.random.default_rng([*seed, row]).integers(least, self._most + 1)
+            branch = branch_of(prompt := self._render(chat))
+            length = np.random.default_rng([*seed, row]).integers(self._least, self._most + 1)
             for number in range(1, n + 1):
                 request = Request(branch, int(length), (*seed, row, number), (len(requests), chat, prompt))
                 requests.append(request if self._options.ignore_eos else self._reader.watch(request, prompt))

@@ -50,8 +50,8 @@ class AlignmentOptions(ScoreOptions):
     """Answers to each prompt of a rollout. By default 1 for ppo and 8 for grpo."""
     temperature: float = Field(1.0, gt=0)
     """That rollouts are sampled at, and trained at."""
-    max_tokens: PositiveInt | tuple[PositiveInt, PositiveInt] = 256
-    """The most tokens in a rollout's answer, or a range, such as 32-128, that each prompt draws its own from."""
+    max_tokens: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    """The most tokens in an answer, or a range, such as 32-128, for each prompt to draw from. By default up to 256."""
     ignore_eos: bool = False
     """Let rollouts go on after an end token."""
     no_stop_penalty: float | None = Field(None, ge=0)
@@ -91,12 +91,8 @@ class AlignmentOptions(ScoreOptions):
         return (given.start, given.stop - 1) if isinstance(given, range) and given.step == 1 else given
 
     @property
-    def token_range(self) -> tuple[int, int]:
-        return self.max_tokens if isinstance(self.max_tokens, tuple) else (self.max_tokens, self.max_tokens)
-
-    @property
     def expects_an_end(self) -> bool:
-        return not self.ignore_eos and isinstance(self.max_tokens, int)
+        return not self.ignore_eos and not isinstance(self.max_tokens, tuple)
 
     def _check_alignment(self, stage: str) -> None:
         for name, stages in _TAKEN_BY.items():
@@ -114,5 +110,5 @@ class AlignmentOptions(ScoreOptions):
             raise InputError(f"{stage} needs a reward: a reward model, a task's name or a function. Give it as reward.")
         if stage == "grpo" and self.n == 1:
             raise InputError("grpo compares the answers to one prompt. Raise n to 2 or more.")
-        if self.token_range[0] > self.token_range[1]:
+        if isinstance(self.max_tokens, tuple) and self.max_tokens[0] > self.max_tokens[1]:
             raise InputError(f"max_tokens={self.max_tokens} runs backwards. Put the smaller number first.")

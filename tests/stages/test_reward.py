@@ -9,11 +9,12 @@ from statistics import fmean
 import pytest
 import torch
 from peft import AutoPeftModelForSequenceClassification
-from tiny import ENCODERS, colour_pairs, colour_rows, save_model
+from tiny import ENCODERS, colour_pairs, colour_rows, losses, save_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from tutelage import InputError, Model
 from tutelage.cli import main
+from tutelage.jobs import finetuning
 
 PAIRS = colour_pairs(6)
 PROMPTS, ANSWERS = (
@@ -137,3 +138,12 @@ def test_the_prompt_is_what_gets_cut_and_users_text_stays_text(tiny, name, capsy
 def test_the_command_scores(classifier, capsys):
     assert main(["score", str(classifier), "so", " good", " bad", "--reward-label", "1", "--json"]) == 0
     assert json.loads(capsys.readouterr().out) == Model(classifier).score(["so"] * 2, [" good", " bad"], reward_label=1)
+
+
+@pytest.mark.parametrize("name", ["t5", "bart", "gpt_neo"])
+def test_recomputed_activations_change_nothing(tiny, monkeypatch, name):
+    plain, plan = tiny(name).finetune(PAIRS, "reward", max_steps=2), finetuning.plan_memory
+    monkeypatch.setattr(
+        finetuning, "plan_memory", lambda network, n: network.recompute_activations() or plan(network, n)
+    )
+    assert losses(tiny(name).finetune(PAIRS, "reward", "lora", "again", max_steps=2)) == pytest.approx(losses(plain))

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -60,8 +61,10 @@ class PaddedClassifier(PlainNetwork):
             inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
             for types, branch in zip(inputs["token_type_ids"], branches, strict=True):
                 types[self.tensor(branch.scored)] = 1
+        # A layer that is run again for the backward pass would find its own keys in a cache.
+        uncached = {"use_cache": False} if "use_cache" in signature(self.model.forward).parameters else {}
         with self.arithmetic():
-            return self.model(**inputs).logits.float()
+            return self.model(**inputs, **uncached).logits.float()
 
     def trial_branch(self, length: int) -> Branch:
         end = getattr(self.model.config, "eos_token_id", None)  # where T5 and BART read their result

@@ -23,7 +23,7 @@ class Options(BaseModel):
             return cls.model_validate(values)
         except ValidationError as error:
             problem = error.errors()[0]
-            name = ".".join(str(part) for part in problem["loc"] if isinstance(part, str))
+            name = ".".join(_given_names(values, problem["loc"]))
             if problem["type"] == "extra_forbidden":
                 raise InputError(f"There is no option {name!r}.{did_you_mean(name, cls.model_fields)}") from None
             raise InputError(f"{name} cannot be {problem['input']!r}. {problem['msg']}.") from None
@@ -44,6 +44,13 @@ class Options(BaseModel):
             field = cls.model_fields[name]
             kind = Parameter.POSITIONAL_OR_KEYWORD if name in positional else Parameter.KEYWORD_ONLY
             yield Parameter(name, kind, default=field.default, annotation=field.annotation)
+
+
+def _given_names(values: Any, place: tuple[Any, ...]) -> Iterator[str]:
+    """pydantic's place for a fault goes on into the type that it tried, as in `max_tokens.constrained-int`."""
+    if place and isinstance(values, Mapping) and place[0] in values:
+        yield str(place[0])
+        yield from _given_names(values[place[0]], place[1:])
 
 
 def takes(definition: type[Options], *positional: str) -> Callable[[Callable[..., Result]], Callable[..., Result]]:

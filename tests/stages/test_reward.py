@@ -147,3 +147,9 @@ def test_recomputed_activations_change_nothing(tiny, monkeypatch, name):
         finetuning, "plan_memory", lambda network, n: network.recompute_activations() or plan(network, n)
     )
     assert losses(tiny(name).finetune(PAIRS, "reward", "lora", "again", max_steps=2)) == pytest.approx(losses(plain))
+
+
+def test_an_empty_answer_alone_is_read_as_the_end_token(tmp_path):
+    folder = save_model("gpt2", tmp_path / "one", kind=AutoModelForSequenceClassification, num_labels=1, pad_token_id=1)
+    expected = AutoModelForSequenceClassification.from_pretrained(folder)(torch.tensor([[1]])).logits.item()
+    assert Model(folder).score("a", "", reward_input="answer") == pytest.approx([expected], abs=1e-5)

@@ -66,8 +66,10 @@ class Judge:
                 if not kept:
                     raise InputError(f"the prompt cannot be cut to the reward model's {self._model.context} tokens.")
                 kept = kept * 7 // 8
-            if not found[0].tokens:
-                raise InputError("there is nothing to score, as the answer is empty.")
+            if not found[0].tokens:  # a model in training may end at once, which must not end its run
+                if (end := self._renderer.tokenizer.eos_token_id) is None:
+                    raise InputError("the answer is empty, so there is nothing to score. Leave reward_input out.")
+                found[0].extend([end], trained=False)
         self.cut_prompts += found[0].truncated
         self.cut_answers += kept < len(text)
         return found[0]

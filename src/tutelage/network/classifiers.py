@@ -33,7 +33,8 @@ class PackedClassifier(PackedNetwork):
     def outputs(self, branches: Sequence[Branch]) -> Tensor:
         forest, pad = Forest(branches), self.model.config.get_text_config().pad_token_id
         # transformers reads the last token that is not its padding, which may also be the end token.
-        last = [path[branch.tokens != pad][-1] for path, branch in zip(forest.paths, branches, strict=True)]
+        read = (np.flatnonzero(branch.tokens != pad).max(initial=0) for branch in branches)
+        last = [path[at] for path, at in zip(forest.paths, read, strict=True)]
         causal = SpanLayout(forest.decoder.spans, True, self.device)
         with self.arithmetic():
             return self.model.score(self.states_at(np.array(last), forest.decoder, None, causal, None)).float()

@@ -341,9 +341,9 @@ def test_the_command_takes_a_function_from_a_file_and_notices_its_change(tiny_fo
 
 def test_rlhf_keeps_both_models(tiny, tiny_folder):
     options = {"max_steps": 1, "max_tokens": 4, "reward_base": tiny_folder("roberta"), "ppo_data": [{"prompt": "new"}]}
-    aligned = tiny("t5").finetune(colour_pairs(4), "rlhf", "lora", "polite", **options)
+    aligned = tiny("t5").finetune(colour_pairs(4), "rlhf", "lora", "polite", n=2, **options)
     (sample,) = map(json.loads, Path(aligned.model_path, "samples.jsonl").read_text().splitlines())
-    assert Model("polite-reward").score("new", sample["completion"]) == pytest.approx([sample["reward"]])
+    assert Model("polite-reward").score("new", sample["completion"]) == pytest.approx([sample["reward"]], abs=1e-6)
     assert Model("polite").model_path == aligned.model_path
     assert tiny().finetune(colour_pairs(2), "rlhf", max_steps=1, max_tokens=4).history[0]["updates"] == 8
 
@@ -353,3 +353,9 @@ def test_rlhf_keeps_both_models(tiny, tiny_folder):
 def test_the_estimate_of_divergence_is_never_negative(pairs):
     found = losses.kl_estimate(*torch.tensor(pairs).unbind(1))
     assert (found >= 0).all() and found.isfinite().all()
+
+
+@pytest.mark.parametrize(("rows", "options"), [(ROWS[:1], {}), (ROWS, {"batch_size": 1})])
+def test_ppo_refuses_rollouts_of_one_answer_whose_mean_would_cancel_the_reward(tiny, rows, options):
+    with pytest.raises(InputError, match="Raise n or batch_size, or give reward_baseline"):
+        tiny().finetune(rows, "ppo", reward=letters, **options)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tutelage import losses
+from tutelage.errors import InputError
 from tutelage.network.base import Network, by_branch
 from tutelage.network.forest import Branch
 from tutelage.stages.rows import RowOrder, Setup
@@ -63,6 +64,11 @@ class OnlineStage(Stage):
         self._train, self._valid, self._keep = train, valid, keep
         self.tuning, self.network, self.options = setup.tuning, setup.tuning.network, setup.options
         self._order, self._n = RowOrder(len(train), setup), self.options.n or self.default_n
+        if self._n == min(setup.settings.batch_size, len(train)) == 1 and self.options.reward_baseline is None:
+            raise InputError(
+                "A rollout would have one answer, which earns nothing over the rollout's mean. "
+                "Raise n or batch_size, or give reward_baseline."
+            )
         self.longest_unit = max(train.longest, valid.longest if valid else 0)
         given, penalty = self.options.kl_coef, self.options.no_stop_penalty
         self.kl_coef = self._first_kl_coef = self.default_kl_coef if given is None else given

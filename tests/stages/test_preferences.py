@@ -10,7 +10,7 @@ import pytest
 import torch
 from tiny import colour_pairs, colour_rows, load_elsewhere, losses, model_of, reference_logprobs, saved_weights
 
-from tutelage import InputError, Model
+from tutelage import Data, InputError, Model
 from tutelage.cli import main
 from tutelage.jobs import finetuning
 from tutelage.network.forest import Branch
@@ -200,3 +200,9 @@ def test_the_command_trains_on_a_csv_file_with_no_option_of_rollouts(tiny_folder
     Path("pairs.csv").write_text('q,good,bad\nhi,1,2\nho,"a,b",c\n')
     mapping = ["--prompt", "q", "--chosen", "good", "--rejected", "bad"]
     assert main(["finetune", str(tiny_folder("llama")), "pairs.csv", "--stage", "dpo", *mapping]) == 0
+
+
+def test_a_chosen_tool_call_is_the_reference():
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {}}}]}
+    (chat,) = Data("calls", data_content=[{"prompt": "a", "chosen": [call], "rejected": "b"}]).prompts()
+    assert chat.tool_calls[0]["function"]["name"] == "f"

@@ -86,7 +86,7 @@ def read_prompt(layout: Layout, row: Row) -> Example:
     example = read_example(layout, row)
     messages, reference, calls = example["messages"], None, None
     if "chosen" in example:
-        reference = example["chosen"][-1]["content"]
+        reference, calls = example["chosen"][-1]["content"], example["chosen"][-1].get("tool_calls")
     elif "ranking" in example:
         reference = example["responses"][example["ranking"][0]]
     elif _ends_in_answer(messages):

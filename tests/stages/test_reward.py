@@ -153,3 +153,9 @@ def test_an_empty_answer_alone_is_read_as_the_end_token(tmp_path):
     folder = save_model("gpt2", tmp_path / "one", kind=AutoModelForSequenceClassification, num_labels=1, pad_token_id=1)
     expected = AutoModelForSequenceClassification.from_pretrained(folder)(torch.tensor([[1]])).logits.item()
     assert Model(folder).score("a", "", reward_input="answer") == pytest.approx([expected], abs=1e-5)
+
+
+def test_answers_that_differ_only_in_what_the_model_does_not_read_are_counted(tiny, capsys):
+    chosen, rejected = ([{"role": "assistant", "content": "a", "reasoning_content": why}] for why in "xy")
+    tiny("roberta").finetune([*PAIRS, {"prompt": "p", "chosen": chosen, "rejected": rejected}], "reward", max_steps=1)
+    assert "In 1 training row, two answers are the same to this model, first at data, row 7" in capsys.readouterr().err

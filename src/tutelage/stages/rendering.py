@@ -23,11 +23,11 @@ def _rendered(chat: Conversation, stage: str, renderer: Any, limit: int) -> list
 def render_examples(data: Data, stage: str, renderer: Any, max_length: int, folder: Path, purpose: str) -> Examples:
     """Says how many rows were cut or left out, and refuses answers that the vocabulary cannot write."""
     unknown_id, loses_lines = renderer.tokenizer.unk_token_id, stage != "reward" and not renderer.keeps_line_breaks()
-    cut = left_out = unknown = targets = blurred = flattened = 0
-    first_left_out = first_unknown = ""
+    cut = left_out = unknown = targets = blurred = flattened = tied = 0
+    first_left_out = first_unknown = first_tied = ""
 
     def rendered() -> Iterator[tuple[list[Rendered], Iterable[bool]]]:
-        nonlocal cut, left_out, unknown, targets, blurred, flattened, first_left_out, first_unknown
+        nonlocal cut, left_out, unknown, targets, blurred, flattened, tied, first_left_out, first_unknown, first_tied
         with Progress("Tokenizing", len(data)) as progress:
             for chat in data.for_stage(stage):
                 with located(chat.where):
@@ -39,6 +39,8 @@ def render_examples(data: Data, stage: str, renderer: Any, max_length: int, fold
                 targets += sum(sum(branch.trained) for branch in branches)
                 if found := sum(branch.unknown_in_answer for branch in branches):
                     unknown, first_unknown = unknown + found, first_unknown or chat.where
+                if chat.answers and len({tuple(branch.tokens) for branch in branches}) < len(branches):
+                    tied, first_tied = tied + 1, first_tied or chat.where
                 if branches:
                     yield branches, chat.labels or [True] * len(branches)
                 else:
@@ -60,6 +62,8 @@ def render_examples(data: Data, stage: str, renderer: Any, max_length: int, fold
         say(f"In {counted(blurred, f'{purpose} prompt')}, the model reads characters that it lacks as <unk>.")
     if flattened:
         say(f"In {counted(flattened, f'{purpose} answer')}, line breaks become spaces: the vocabulary has none.")
+    if tied:
+        say(f"In {counted(tied, f'{purpose} row')}, two answers are the same to this model, first at {first_tied}.")
     if cut:
         say(f"{counted(cut, f'{purpose} row')} over max_length={max_length} had the prompt cut to fit.")
     if left_out:

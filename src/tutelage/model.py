@@ -139,6 +139,7 @@ class Model:
         from tutelage.jobs.judging import score
 
         with _OPENING:
+            self._unload_if_outdated()
             self._judging = judge = self._judging or self._open_judge(training=False)
         return score(judge, prompts, completions, options)
 
@@ -170,10 +171,13 @@ class Model:
         self._in_use = self._judging = None
         gc.collect()
 
+    def _unload_if_outdated(self) -> None:
+        if self._loan is not None and self._loan.has_changed() and (self._in_use or self._judging):
+            self.unload()
+
     def _opened(self) -> "OpenModel":
         with _OPENING:
-            if self._loan is not None and self._loan.has_changed() and self._in_use is not None:
-                self.unload()
+            self._unload_if_outdated()
             if self._in_use is None:
                 self._in_use = self._open()
             return self._in_use
@@ -193,7 +197,7 @@ class Model:
         from tutelage.network.classifiers import ClassifierLoader
 
         if self._loan is not None:
-            raise InputError("A reward model is opened from a folder. Save this one, and give that to Model.")
+            return OpenJudge(self._loan.classifier_loader(self.model_name, training=training), teaching=training)
         return OpenJudge(ClassifierLoader(replace(self._files), self._options, training=training), teaching=training)
 
     def _open_reward(self, given: Any) -> "OpenJudge":

@@ -1,5 +1,6 @@
 """Reward models: their loss, and that they score the same here, after reloading and in plain transformers."""
 
+import copy
 import json
 import math
 from itertools import combinations
@@ -10,7 +11,13 @@ import pytest
 import torch
 from peft import AutoPeftModelForSequenceClassification
 from tiny import ENCODERS, colour_pairs, colour_rows, losses, save_model
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    pipeline,
+)
 
 from tutelage import InputError, Model
 from tutelage.cli import main
@@ -159,3 +166,33 @@ def test_answers_that_differ_only_in_what_the_model_does_not_read_are_counted(ti
     chosen, rejected = ([{"role": "assistant", "content": "a", "reasoning_content": why}] for why in "xy")
     tiny("roberta").finetune([*PAIRS, {"prompt": "p", "chosen": chosen, "rejected": rejected}], "reward", max_steps=1)
     assert "In 1 training row, two answers are the same to this model, first at data, row 7" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("algo", ["lora", "full_param"])
+@pytest.mark.parametrize("name", ["llama", "t5", "classifier"])
+def test_a_model_in_memory_becomes_the_reward_model_that_its_folder_does(tiny_folder, classifier, name, algo):
+    kinds = {
+        "llama": AutoModelForCausalLM,
+        "t5": AutoModelForSeq2SeqLM,
+        "classifier": AutoModelForSequenceClassification,
+    }
+    folder = classifier if name == "classifier" else tiny_folder(name)
+    network = kinds[name].from_pretrained(folder)
+    before = copy.deepcopy(network.state_dict())
+    live, stored = (
+        model.finetune(PAIRS, "reward", algo, max_steps=2)
+        for model in (Model.from_transformers(network), Model(folder))
+    )
+    assert live.score(PROMPTS, ANSWERS) == pytest.approx(stored.score(PROMPTS, ANSWERS), abs=1e-4)
+    torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_classifier_in_memory_scores_as_it_is_at_each_call(tiny, classifier):
+    sentiment = pipeline("text-classification", str(classifier), device="cpu")
+    live, (stored,) = Model.from_transformers(sentiment), Model(classifier).score("so", " good", reward_label=1)
+    assert live.score("so", " good", reward_label=1) == pytest.approx([stored], abs=1e-5)
+    sentiment.model.classifier.bias.data += 1
+    assert live.score("so", " good", reward_label=1) == pytest.approx([stored + 1], abs=1e-5)
+    assert tiny().finetune(PAIRS, "ppo", reward=live, reward_label=1, max_steps=1, max_tokens=2).history
+    with pytest.raises(InputError, match="writes no text"):
+        live.generate("a")

@@ -19,10 +19,12 @@ from peft import PeftMixedModel, PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.models.auto import modeling_auto
 
 from tutelage.errors import InputError, RunError
 from tutelage.files import atomic, remove_scratch, writing
+from tutelage.network.classifiers import ClassifierLoader
 from tutelage.network.families import auto_class, note_if_untied, quiet
 from tutelage.network.loading import Loader
 from tutelage.options import ModelOptions
@@ -53,10 +55,16 @@ class Loan:
         self.tensors()
 
     def loader(self, name: str, *, training: bool) -> "BorrowedLoader":
+        return BorrowedLoader(self, name, self._placed(), shares=not training)
+
+    def classifier_loader(self, name: str, *, training: bool) -> ClassifierLoader:
+        return _BorrowedClassifierLoader(self, name, self._placed(), shares=not training, training=training)
+
+    def _placed(self) -> ModelOptions:
         options, device = self._options, self.model.device
         if options.device == "auto" and options.num_gpus != 0 and device.type == "cuda":
             options = options.model_copy(update={"device": str(device)})  # on another, no storage would be shared
-        return BorrowedLoader(self, name, options, shares=not training)
+        return options
 
     def has_changed(self) -> bool:
         """Since it was last asked."""
@@ -76,7 +84,8 @@ class Loan:
     def _state(self) -> str:
         """It reads every weight, since a write through `.data` leaves no other trace."""
         tokenizer = self.tokenizer
-        around = [self.model.generation_config.to_dict(), tokenizer.chat_template, tokenizer.special_tokens_map]
+        generation = self.model.can_generate() and self.model.generation_config.to_dict()
+        around = [generation, tokenizer.chat_template, tokenizer.special_tokens_map]
         return repr([self.digest(_checksum), len(tokenizer), around])
 
     def digest(self, read: Callable[[Tensor], Any]) -> str:
@@ -107,6 +116,10 @@ class Loan:
 class _BorrowedFiles(ModelFiles):
     loan: Any = None
 
+    @property
+    def is_classifier(self) -> bool:
+        return _classifies(self.loan.model)
+
     @cached_property
     def fingerprint(self) -> str:
         return self.loan.digest(_content)
@@ -115,14 +128,15 @@ class _BorrowedFiles(ModelFiles):
 class BorrowedLoader(Loader):
     """Builds modules of its own around the user's tensors, or around copies of them where training would write."""
 
-    def __init__(self, loan: Loan, name: str, options: ModelOptions, *, shares: bool) -> None:
+    def __init__(self, loan: Loan, name: str, options: ModelOptions, *, shares: bool, **more: Any) -> None:
         self._loan, self.weights_in_memory = loan, shares
         config = copy.deepcopy(loan.model.config)
-        config.dtype = loan.model.dtype
+        config.dtype, config.architectures = loan.model.dtype, [type(loan.model).__name__]
         with tempfile.TemporaryDirectory() as folder, quiet():  # so that it is read and checked as any other is
             config.to_json_file(Path(folder, "config.json"))
-            super().__init__(ModelFiles(folder, Path(folder)), options)
-        self.config.name_or_path = ""
+            super().__init__(ModelFiles(folder, Path(folder)), options, **more)
+            self._their_config = AutoConfig.from_pretrained(**self._source(self.files))  # a reward model's differs
+        self.config.name_or_path = self._their_config.name_or_path = ""
         self.files = _BorrowedFiles(name, IN_MEMORY, loan=loan)
 
     def tokenizer(self) -> Any:
@@ -130,13 +144,17 @@ class BorrowedLoader(Loader):
 
     @cached_property
     def generation_config(self) -> Any:
-        return copy.deepcopy(self._loan.model.generation_config)
+        model = self._loan.model
+        return copy.deepcopy(model.generation_config) if model.can_generate() else super().generation_config
 
     def weights(self, files: ModelFiles, dtype: torch.dtype | str) -> Any:
         return self._rebuilt(dtype, self.weights_in_memory) if files is self.files else super().weights(files, dtype)
 
     def kept_in(self, shelf: Path) -> Loader:
-        """The same model from a folder, which is named after its content and so written once."""
+        return Loader(self._saved_in(shelf), self.options)
+
+    def _saved_in(self, shelf: Path) -> ModelFiles:
+        """The same model in a folder, which is named after its content and so written once."""
         folder = shelf / f"base~{self.files.fingerprint}"
         with writing(folder), FileLock(shelf / f".{folder.name}.lock"):
             if not folder.exists():
@@ -146,13 +164,14 @@ class BorrowedLoader(Loader):
                 with atomic(folder) as scratch, quiet():
                     model.save_pretrained(scratch)
                 say(f"Saved the model in memory to {folder}, as the adapter's base. Keep that folder.")
-        return Loader(ModelFiles(str(folder), folder), self.options)
+        return ModelFiles(str(folder), folder)
 
     def _rebuilt(self, dtype: torch.dtype | str, shares: bool) -> Any:
         theirs, kind = self._loan.model, dtype if isinstance(dtype, torch.dtype) else None
+        maker = AutoModelForSequenceClassification if _classifies(theirs) else auto_class(self.config)
         with quiet(), torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
-            model = auto_class(self.config).from_config(
-                copy.deepcopy(self.config),
+            model = maker.from_config(
+                copy.deepcopy(self._their_config),
                 dtype=kind or self.config.dtype,
                 trust_remote_code=self.options.trust_remote_code,
             )
@@ -178,6 +197,23 @@ class BorrowedLoader(Loader):
         return model.eval()
 
 
+class _BorrowedClassifierLoader(BorrowedLoader, ClassifierLoader):
+    def weights(self, files: ModelFiles, dtype: torch.dtype | str) -> Any:
+        model = super().weights(files, dtype)
+        if files is not self.files or (_classifies(model) and model.config.num_labels == self.config.num_labels):
+            return model
+        kind = modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(self.config)]
+        with self._reading():  # the same body under a new head
+            return kind.from_pretrained(None, state_dict=model.state_dict(), dtype=model.dtype, **self._load_settings())
+
+    def kept_in(self, shelf: Path) -> Loader:
+        return ClassifierLoader(self._saved_in(shelf), self.options, training=True)
+
+
+def _classifies(model: Any) -> bool:
+    return type(model).__name__.endswith("ForSequenceClassification")
+
+
 def _unwrapped(model: Any) -> Any:
     model = getattr(model, "_orig_mod", model)  # of torch.compile
     if isinstance(model, PeftMixedModel):
@@ -191,9 +227,10 @@ def _unwrapped(model: Any) -> Any:
             f"from_transformers takes a transformers model or pipeline, not a {type(model).__name__}. "
             "For a name or a folder, use Model(name)."
         )
-    if not model.can_generate():
+    if not model.can_generate() and not _classifies(model):
         raise InputError(
-            f"A {type(model).__name__} writes no text. Load it with AutoModelForCausalLM or AutoModelForSeq2SeqLM."
+            f"A {type(model).__name__} writes no text. Load it with AutoModelForCausalLM or AutoModelForSeq2SeqLM, "
+            "or, to score, with AutoModelForSequenceClassification."
         )
     return model
 
@@ -203,7 +240,9 @@ def _own_tokenizer(model: Any, options: ModelOptions) -> Any:
     if not model.name_or_path:
         raise refusal
     try:
-        return Loader(locate(model.name_or_path, model.name_or_path), options).tokenizer()
+        files = locate(model.name_or_path, model.name_or_path)
+        loader = ClassifierLoader(files, options, training=True) if _classifies(model) else Loader(files, options)
+        return loader.tokenizer()
     except InputError as error:
         raise refusal from error
 

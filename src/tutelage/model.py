@@ -203,6 +203,11 @@ class Model:
     def _open_reward(self, given: Any) -> "OpenJudge":
         return self._other(given)._open_judge(training=False)
 
+    def _content_identity(self) -> dict[str, Any]:
+        """What stands for this model in the identity of a function that captures it."""
+        scores = self._loan.classifies if self._loan else self._files.is_classifier
+        return (self._open_judge(training=False) if scores else self._open()).identity()
+
     def _other(self, given: Any) -> "Model":
         """A model that an option names runs where this one does."""
         if isinstance(given, Model):

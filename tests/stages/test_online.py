@@ -1,8 +1,10 @@
 """PPO and GRPO: their updates against the papers' formulas on plain transformers, and what they promise."""
 
+import copy
 import json
 import math
 import os
+import sys
 import threading
 from pathlib import Path
 from statistics import fmean, stdev
@@ -17,7 +19,7 @@ from tiny import colour_pairs, colour_rows, model_of, save_model, saved_weights
 from tutelage import InputError, Model, RunError, losses
 from tutelage.cli import main
 from tutelage.jobs import finetuning
-from tutelage.jobs.functions import fingerprint
+from tutelage.jobs.functions import fingerprint, load_function
 from tutelage.jobs.rollouts import RolloutPrompts
 from tutelage.training.memory import MemoryPlan
 from tutelage.training.optimizer import Optimizer
@@ -296,7 +298,7 @@ def test_rewards_that_cannot_work_are_refused_before_any_work(tiny):
             tiny().finetune(rows, "grpo", **options)
 
 
-def test_a_functions_identity_is_its_code_and_what_it_captures():
+def test_a_functions_identity_is_its_code_and_what_it_captures(capsys):
     def made(source, **scope):
         exec(f"def helper(x): return {source}\ndef reward(*_): return [helper(x) for x in _]", scope)
         return fingerprint(scope["reward"])
@@ -313,8 +315,49 @@ def test_a_functions_identity_is_its_code_and_what_it_captures():
         (Path("a"), Path("b")),
     ]:
         assert closed(one) == closed(one) != closed(other)
+    one, other = [1], [2]
+    assert closed([one, other, one]) != closed([one, other, other])
+    assert closed(type("A", (), {"_weight": 1})()) != closed(type("A", (), {"_weight": 2})())
+    layer = torch.nn.Linear(2, 2).bfloat16()
+    assert closed(layer) == closed(copy.deepcopy(layer))
     lock = threading.Lock()
     assert closed(lock) != closed(lock)
+    assert "will not be resumed" in capsys.readouterr().err
+
+
+def test_a_captured_model_counts_by_its_weights_whatever_it_has_loaded(tiny):
+    def identity(judge):
+        return fingerprint(lambda prompts, texts, rows: judge.score(prompts, texts))
+
+    judge = tiny("roberta").finetune(colour_pairs(), "reward", "lora", "judge", max_steps=1)
+    first = identity(judge)
+    judge.score("a", "b")
+    assert first == identity(judge) == identity(Model("judge", precision="fp32"))
+    assert first != identity(tiny("roberta").finetune(colour_pairs(), "reward", "lora", "judge", forced_rewrite=True))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import own.outer\ndef reward(*_): return own.outer.scale()",
+        "def reward(*_):\n    from own.outer import scale\n    return scale()",
+    ],
+)
+def test_a_function_follows_its_imports_of_the_users_modules(monkeypatch, source):
+    def identity(scale):
+        Path("own/inner.py").write_text(f"SCALE = {scale}")
+        function = load_function("mine.py", "reward")
+        found = fingerprint(function)
+        assert function() == scale
+        for name in ("own", "own.outer", "own.inner"):
+            del sys.modules[name]
+        return found
+
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    Path("own").mkdir()
+    Path("own/outer.py").write_text("from . import inner\ndef scale(): return inner.SCALE")
+    Path("mine.py").write_text(source)
+    assert identity(1) == identity(1) != identity(20)
 
 
 def test_the_command_takes_a_function_from_a_file_and_notices_its_change(tiny_folder, capsys):

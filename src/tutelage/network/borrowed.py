@@ -47,6 +47,7 @@ class Loan:
         if not isinstance(model, nn.Module) and hasattr(model, "model") and hasattr(model, "tokenizer"):  # a pipeline
             model, tokenizer = model.model, model.tokenizer if tokenizer is None else tokenizer
         self.model = _unwrapped(model)
+        self.classifies = _classifies(self.model)
         self.name: str = self.model.name_or_path or self.model.config.model_type
         self.tokenizer = _own_tokenizer(self.model, options) if tokenizer is None else tokenizer
         if not isinstance(self.tokenizer, PreTrainedTokenizerBase):
@@ -118,7 +119,7 @@ class _BorrowedFiles(ModelFiles):
 
     @property
     def is_classifier(self) -> bool:
-        return _classifies(self.loan.model)
+        return self.loan.classifies
 
     @cached_property
     def fingerprint(self) -> str:
@@ -168,7 +169,7 @@ class BorrowedLoader(Loader):
 
     def _rebuilt(self, dtype: torch.dtype | str, shares: bool) -> Any:
         theirs, kind = self._loan.model, dtype if isinstance(dtype, torch.dtype) else None
-        maker = AutoModelForSequenceClassification if _classifies(theirs) else auto_class(self.config)
+        maker = AutoModelForSequenceClassification if self._loan.classifies else auto_class(self.config)
         with quiet(), torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
             model = maker.from_config(
                 copy.deepcopy(self._their_config),

@@ -6,6 +6,7 @@ import math
 import os
 import sys
 import threading
+from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -194,7 +195,7 @@ def test_the_held_out_reward_rises(tiny, name, stage):
 )
 def test_interruptions_and_micro_batches_change_nothing(ending, monkeypatch, stage, algo, optimizer):
     def train(name, **more):
-        options = {"max_steps": 4, "batch_size": 4, "max_tokens": 5, "adaptive_kl": 0.5, "optimizer": optimizer}
+        options = {"max_steps": 4, "batch_size": 4, "max_tokens": 5, "adaptive_kl": 1e-5, "optimizer": optimizer}
         return ending().finetune(ROWS, stage, algo, name, reward=letters, save_steps=2, **options, **more)
 
     def crash(row):
@@ -210,8 +211,11 @@ def test_interruptions_and_micro_batches_change_nothing(ending, monkeypatch, sta
     torch.testing.assert_close(saved_weights(resumed), saved_weights(straight), rtol=0, atol=0)
     samples = [Path(model.model_path, "samples.jsonl").read_text() for model in (straight, resumed)]
     assert samples[0] == samples[1] and json.loads(samples[0].splitlines()[-1])["step"] == 4
-    first, second = straight.history[:2]
-    assert second["kl_coef"] == pytest.approx(first["kl_coef"] * (1 + 0.1 * -0.2))
+    first = straight.history[0]
+    for row, following in pairwise(straight.history):
+        factor = min(max(row["log_ratio"] / 1e-5, 0.75), 1.5)
+        assert following["kl_coef"] == pytest.approx(max(first["kl_coef"], row["kl_coef"] * factor))
+    assert max(row["kl_coef"] for row in straight.history) > first["kl_coef"]
     monkeypatch.setattr(finetuning, "plan_memory", lambda *_: MemoryPlan(20, 20))
     assert train("cut").history[0]["loss"] == pytest.approx(first["loss"], abs=1e-4)
 
@@ -221,6 +225,22 @@ def test_the_reference_is_the_model_that_was_called(tiny, algo):
     tuned = tiny(template_type="chatml").finetune(ROWS, "sft", "lora", max_steps=4, lr=1e-2)
     first, second = tuned.finetune(ROWS, "ppo", algo, reward=letters, max_steps=2, max_tokens=4, lr=1e-3).history
     assert first["kl"] < 1e-6 < second["kl"]
+
+
+def test_by_default_ppo_raises_the_price_of_divergence_and_judges_earlier_steps_at_it(tiny):
+    def large(prompts, completions, rows):
+        return [100 * value for value in letters(prompts, completions, rows)]
+
+    options = {"reward": large, "max_steps": 8, "max_tokens": (12, 12), "lr": 0.02, "eval_data": ROWS, "eval_steps": 1}
+    tuned = tiny().finetune(ROWS, "ppo", "full_param", **options)
+    assert tuned.history[-1]["kl_coef"] > tuned.history[0]["kl_coef"] == 0.1
+    best = tuned.history[0]
+    for row in tuned.history:
+        best = max(best, row, key=lambda each: each["eval_reward"] - row["eval_kl_coef"] * each["eval_log_ratio"])
+    assert json.loads(Path(tuned.model_path, "tutelage.json").read_text())["step"] == best["step"]
+    assert {row["kl_coef"] for row in tiny().finetune(ROWS, "ppo", "full_param", kl_coef=0.1, **options).history} == {
+        0.1
+    }
 
 
 def test_lengths_are_drawn_for_each_prompt_and_ignore_eos_goes_on(ending, sampled):

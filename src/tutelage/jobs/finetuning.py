@@ -146,9 +146,9 @@ class Finetuning:
             f"{str(network.dtype).removeprefix('torch.')} on {network.device}"
             f"{', recomputing activations to fit memory' if memory.recompute else ''}."
         )
-        validation = Validation([stage.criterion]) if valid else None
+        validation = Validation(stage.criterion, stage.merit) if valid else None
         if validation and self._task:
-            validation = Validation([(f"eval_{self._task.headline}", 1), stage.criterion], self._benchmark)
+            validation.benchmark, validation.metric = self._benchmark, f"eval_{self._task.headline}"
         checkpoints = Checkpoints(self._run, tuning, self._describe, options.save_checkpoints)
         return Loop(tuning, stage, validation, options, settings, memory, checkpoints)
 
@@ -197,7 +197,7 @@ class Finetuning:
         self._run.publish(kept, self._manifest | {"step": kept, "validation": scores}, self._options.save_checkpoints)
         note = ""
         if validation and state.before and state.best and state.best_step:
-            metric = validation.criteria[0][0]
+            metric = validation.metric
             note = f" ({metric} {state.best[metric]:.4f}, from {state.before[metric]:.4f} before training)"
             if not validation.improves(state.best, state.before):
                 note += ", but no step did better than the model before training. Try a lower lr"

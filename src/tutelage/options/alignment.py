@@ -59,7 +59,7 @@ class AlignmentOptions(ScoreOptions):
     kl_coef: float | None = Field(None, ge=0)
     """The price of a nat of divergence from the starting model. By default 0.1 for ppo and 0.01 for grpo."""
     adaptive_kl: float | None = Field(None, gt=0)
-    """Adapt kl_coef to keep the divergence near this many nats an answer. By default it is fixed."""
+    """Raise kl_coef while an answer diverges by more nats than this. By default 7 for ppo without kl_coef."""
     mini_batch_size: int | None = Field(None, ge=1)
     """Answers for each optimizer step. By default half of a rollout for ppo, and all of it for grpo."""
     ppo_epochs: int = Field(4, ge=1)

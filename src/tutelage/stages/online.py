@@ -17,7 +17,8 @@ from tutelage.network.forest import Branch
 from tutelage.stages.rows import RowOrder, Setup
 from tutelage.training.stage import Metrics, Stage, Update, Work
 
-_SHOWN_SAMPLES, _KL_GAIN, _MOST_KL_ERROR = 4, 0.1, 0.2
+_SHOWN_SAMPLES = 4
+_KL_FACTORS = 0.75, 1.5  # the most that one rollout changes the coefficient by
 _VALIDATED_AT_ONCE = 256  # prompts
 
 
@@ -53,11 +54,12 @@ def tokens_in(rollouts: Sequence[Rollout]) -> int:
 
 
 class OnlineStage(Stage):
-    criterion, shown = ("eval_net_reward", 1), "reward"
+    criterion, shown = "eval_net_reward", "reward"
     policy_measures = ("clip_fraction", "change", "sampler_gap")
     default_n: int
     default_kl_coef: float
     default_no_stop_penalty: float
+    default_kl_goal: float | None = None
 
     def __init__(self, train: Prompts, valid: Prompts | None, setup: Setup, keep: Callable[[Metrics], None]) -> None:
         """`keep` is given a few of each step's answers."""
@@ -72,6 +74,7 @@ class OnlineStage(Stage):
         self.longest_unit = max(train.longest, valid.longest if valid else 0)
         given, penalty = self.options.kl_coef, self.options.no_stop_penalty
         self.kl_coef = self._first_kl_coef = self.default_kl_coef if given is None else given
+        self._kl_goal = self.options.adaptive_kl or (self.default_kl_goal if given is None else None)
         self._penalty = (self.default_no_stop_penalty if penalty is None else penalty) * self.options.expects_an_end
         if self.kl_coef:
             with self.tuning.reference():  # which may load a model, and must do so before memory is planned
@@ -99,21 +102,25 @@ class OnlineStage(Stage):
         if results:  # only in the first update are the weights those that sampled
             metrics |= {name: fmean(result[name] for result in results) for name in results[0]}
             metrics["sampler_gap"] = results[0]["sampler_gap"]
-        if goal := self.options.adaptive_kl:
-            self.kl_coef *= 1 + _KL_GAIN * max(-_MOST_KL_ERROR, min(metrics["log_ratio"] / goal - 1, _MOST_KL_ERROR))
+        if self._kl_goal:
+            factor = float(np.clip(metrics["log_ratio"] / self._kl_goal, *_KL_FACTORS))
+            self.kl_coef = max(self._first_kl_coef, self.kl_coef * factor)
         return metrics
 
     def validate(self, measure: Work) -> Metrics:
-        """Always with the same random numbers and the same price of divergence, so that steps compare."""
+        """Always with the same random numbers, so that steps compare."""
         assert self._valid
         rows, rollouts = range(len(self._valid)), []
         for start in rows[::_VALIDATED_AT_ONCE]:
             groups = self._explore(self._valid, rows[start:][:_VALIDATED_AT_ONCE], 1, (self.options.seed, 1))
             rollouts += [rollout for (rollout,) in groups]
         found = {name: value for name, value in self._summary(rollouts).items() if value is not None}
-        return {
-            "net_reward": fmean(map(self.earned, rollouts)) - self._first_kl_coef * found.get("log_ratio", 0)
-        } | found
+        net_reward = fmean(map(self.earned, rollouts)) - self.kl_coef * found.get("log_ratio", 0)
+        return {"net_reward": net_reward, **found, "kl_coef": self.kl_coef}
+
+    def merit(self, scores: Metrics) -> float:
+        """At today's price of divergence, whatever it was when the scores were taken."""
+        return scores["eval_net_reward"] + (scores["eval_kl_coef"] - self.kl_coef) * scores.get("eval_log_ratio", 0)
 
     @abstractmethod
     def updates(self, groups: list[Group], random: np.random.Generator) -> Iterator[Update]: ...

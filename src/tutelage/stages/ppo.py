@@ -20,6 +20,7 @@ _VALUE_STEP = 0.1  # about how far an optimizer step can move a value through th
 
 class Ppo(OnlineStage):
     default_n, default_kl_coef, default_no_stop_penalty = 1, 0.1, 1.0
+    default_kl_goal = 7.0  # a reward model's scale is arbitrary, so no fixed price keeps every run near its start
 
     @cached_property
     def _head(self) -> nn.Parameter:

@@ -28,15 +28,17 @@ _RECENT_STEPS = 5
 
 @dataclass
 class Validation:
-    """The best step is the one that does best by the first of the `criteria`, or on a tie by the next."""
+    """The best step has the most merit or, given `benchmark`, the highest value of `metric` in it."""
 
-    criteria: list[tuple[str, int]]  # a metric, and 1 if more is better or else -1
-    benchmark: Callable[[], dict[str, float]] = dict
+    metric: str
+    merit: Callable[[Metrics], float]
+    benchmark: Callable[[], dict[str, float]] | None = None
 
-    def improves(self, new: dict[str, float], old: dict[str, float] | None) -> bool:
-        return old is None or [sign * (new[name] - old[name]) for name, sign in self.criteria] > [0] * len(
-            self.criteria
-        )
+    def improves(self, new: Metrics, old: Metrics | None) -> bool:
+        def rank(scores: Metrics) -> tuple[float, float]:
+            return scores[self.metric] if self.benchmark else 0, self.merit(scores)
+
+        return old is None or rank(new) > rank(old)
 
 
 @dataclass
@@ -180,7 +182,7 @@ class Loop:
         scores = self.stage.validate(lambda update: self._accumulate(update)[0])
         if name := next((name for name, value in scores.items() if not math.isfinite(value)), None):
             raise self._diverged(f"the validation {name} is {scores[name]}")
-        scores |= validation.benchmark()
+        scores |= validation.benchmark() if validation.benchmark else {}
         self._network.free_sampling_memory()
         return {f"eval_{name}": value for name, value in scores.items()}
 

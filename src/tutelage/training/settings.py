@@ -66,6 +66,6 @@ def _default_lr(options: FinetuneOptions, config: Any) -> float:
     """Wider models take smaller steps. The curves end at the customary 2e-4 and 1.5e-5 for a width of 4,096."""
     narrowness = 512 / max(512, getattr(config.get_text_config(), "hidden_size", 512))
     lr = 1e-3 * narrowness**0.75 if options.lora else 2e-4 * narrowness**1.25
-    if is_t5(config):  # its weights are many times larger than other families'
-        lr *= 3 if not options.lora else 4 if options.online else 1
+    if is_t5(config) and (options.online or not options.lora):
+        lr *= 3  # its weights are many times larger than other families'
     return float(f"{lr * _LR_SHARES[options.stage][not options.lora]:.2g}")

@@ -30,8 +30,12 @@ Work = Callable[[Update], Metrics]  # gives the terms and `loss`
 class Stage(ABC):
     longest_unit: int  # in tokens
     hopeless_loss = math.inf  # no better than guessing
-    criterion = "eval_loss", -1  # what the best step is judged by, and 1 if more is better
+    criterion = "eval_loss"  # that `merit` goes by
     shown = "loss"  # beside the progress
+
+    def merit(self, scores: Metrics) -> float:
+        """Of a validation; the best step has the most."""
+        return -scores["eval_loss"]
 
     def heads(self) -> dict[str, tuple[nn.Parameter, float]]:
         """The stage's own weights, each with its peak learning rate. They belong in its `state`."""

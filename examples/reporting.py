@@ -23,7 +23,7 @@ def interval(values, clusters=None):
     for cluster, value in zip(clusters or range(len(values)), values, strict=True):
         residuals[cluster] += value - mean
     radius = 1.96 * stdev(residuals.values()) * sqrt(len(residuals)) / len(values)
-    return f"{mean:.3f} ({mean - radius:.3f} to {mean + radius:.3f})"
+    return f"{mean:.3f} ± {radius:.3f}" if radius else f"{mean:.3f}, the same for all {len(values)}"
 
 
 def show_change(name, before, after):

@@ -230,7 +230,7 @@ def test_short_of_memory_activations_are_recomputed_with_the_same_result(
     model = Model(save_model("llama", tmp_path / "deep", num_hidden_layers=12), template_type="plain", precision="fp32")
     rows = [{"prompt": f"{row}" + "ab" * 60, "response": "red"} for row in range(3)]
     roomy = model.finetune(rows, "sft", algo, "roomy", max_steps=2)
-    monkeypatch.setitem(memory.CHUNK_LOGITS, "cpu", 260)
+    monkeypatch.setattr(memory.hardware.SIZES["cpu"], "logits", 260)
     monkeypatch.setattr("tutelage.network.hardware.free_memory", lambda _: 3_100_000)
     tight = model.finetune(rows, "sft", algo, "tight", max_steps=2)
     assert "recomputing activations" in capsys.readouterr().err

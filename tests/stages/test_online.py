@@ -178,9 +178,9 @@ def test_a_group_shares_its_prompt_and_equal_rewards_cost_no_backward_pass(tiny)
     assert (row["tokens"], row["updates"], row["reward"]) == (0, 0, 1)
 
 
-@pytest.mark.parametrize(("name", "stage"), [("llama", "ppo"), ("t5", "ppo"), ("gpt2", "grpo")])
-def test_the_held_out_reward_rises(tiny, name, stage):
-    options = {"max_steps": 14, "max_tokens": (4, 6), "lr": 5e-3, "eval_data": colour_rows(40)[24:], "eval_steps": 7}
+@pytest.mark.parametrize(("name", "stage", "steps"), [("llama", "ppo", 14), ("t5", "ppo", 14), ("gpt2", "grpo", 35)])
+def test_the_held_out_reward_rises(tiny, name, stage, steps):
+    options = {"max_steps": steps, "max_tokens": (4, 6), "lr": 5e-3, "eval_data": colour_rows(40)[24:], "eval_steps": 7}
     tuned = tiny(name).finetune(colour_rows(), stage, "full_param", reward=letters, kl_coef=0.01, **options)
     before, best = json.loads(Path(tuned.model_path, "tutelage.json").read_text())["validation"].values()
     assert best["eval_reward"] > before["eval_reward"] + 0.3

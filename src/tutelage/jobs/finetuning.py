@@ -199,7 +199,8 @@ class Finetuning:
         if validation and state.before and state.best and state.best_step:
             metric = validation.metric
             note = f" ({metric} {state.best[metric]:.4f}, from {state.before[metric]:.4f} before training)"
-            if not validation.improves(state.best, state.before):
+            has_risen = metric != "eval_loss" and state.best[metric] > state.before[metric]
+            if not has_risen and not validation.improves(state.best, state.before):
                 note += ", but no step did better than the model before training. Try a lower lr"
         say(f"Kept step {kept} of {state.step}{note}. Saved in {self._run.result}.")
 

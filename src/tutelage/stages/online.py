@@ -19,6 +19,7 @@ from tutelage.training.stage import Metrics, Stage, Update, Work
 
 _SHOWN_SAMPLES = 4
 _KL_FACTORS = 0.75, 1.5  # the most that one rollout changes the coefficient by
+_MOST_RISE = 10  # beyond, the reward is drowned, and a model whose learning rate has decayed returns no faster
 _VALIDATED_AT_ONCE = 256  # prompts
 
 
@@ -54,7 +55,7 @@ def tokens_in(rollouts: Sequence[Rollout]) -> int:
 
 
 class OnlineStage(Stage):
-    criterion, shown = "eval_net_reward", "reward"
+    criterion, shown = "eval_reward", "reward"
     policy_measures = ("clip_fraction", "change", "sampler_gap")
     default_n: int
     default_kl_coef: float
@@ -104,7 +105,7 @@ class OnlineStage(Stage):
             metrics["sampler_gap"] = results[0]["sampler_gap"]
         if self._kl_goal:
             factor = float(np.clip(metrics["log_ratio"] / self._kl_goal, *_KL_FACTORS))
-            self.kl_coef = max(self._first_kl_coef, self.kl_coef * factor)
+            self.kl_coef = float(np.clip(self.kl_coef * factor, self._first_kl_coef, _MOST_RISE * self._first_kl_coef))
         return metrics
 
     def validate(self, measure: Work) -> Metrics:

@@ -30,7 +30,7 @@ Work = Callable[[Update], Metrics]  # gives the terms and `loss`
 class Stage(ABC):
     longest_unit: int  # in tokens
     hopeless_loss = math.inf  # no better than guessing
-    criterion = "eval_loss"  # that `merit` goes by
+    criterion = "eval_loss"  # by which the result is reported
     shown = "loss"  # beside the progress
 
     def merit(self, scores: Metrics) -> float:

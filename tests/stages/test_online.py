@@ -231,7 +231,7 @@ def test_by_default_ppo_raises_the_price_of_divergence_and_judges_earlier_steps_
     def large(prompts, completions, rows):
         return [100 * value for value in letters(prompts, completions, rows)]
 
-    options = {"reward": large, "max_steps": 10, "max_tokens": (12, 12), "lr": 0.02, "eval_data": ROWS, "eval_steps": 1}
+    options = {"reward": large, "max_steps": 16, "max_tokens": (12, 12), "lr": 0.02, "eval_data": ROWS, "eval_steps": 1}
     tuned = tiny().finetune(ROWS, "ppo", "full_param", **options)
     assert (tuned.history[0]["kl_coef"], max(row["kl_coef"] for row in tuned.history)) == (0.1, 1)
     best = tuned.history[0]

@@ -38,7 +38,8 @@ class Judge:
 
     def __init__(self, model: OpenJudge, options: ScoreOptions) -> None:
         self._model, self._label = model, _label_index(model, options.reward_label)
-        form = options.reward_input or ("pair" if model.loader.config.num_labels == 1 else "joined")
+        self.has_labels = model.loader.config.num_labels > 1
+        form = options.reward_input or ("joined" if self.has_labels else "pair")
         self._renderer = model.renderer if form == "pair" else TextsRenderer(model.renderer.tokenizer, form)
         self.cut_prompts = self.cut_answers = 0
 

@@ -30,14 +30,13 @@ class Rewards:
         self._options, self._renderer, self._open_judge = options, renderer, open_judge
         self.judges: list[Judge] = []
         self._graded: list[str] = []
-        self._takes_label = False
         self._parts = [self._part(*entry) for entry in _weighted(options.reward)]
         names = [part.name for part in self._parts]
         for number, part in enumerate(self._parts, 1):
             part.name += f"-{number}" * (names.count(part.name) > 1)
         if not self.judges and (given := next(filter(options.is_changed, ("reward_label", "reward_input")), None)):
             raise InputError(f"{given} is for a reward model, and no reward is one. Leave it out.")
-        if options.reward_label is not None and not self._takes_label:
+        if options.reward_label is not None and not any(judge.has_labels for judge in self.judges):
             raise InputError("reward_label is for a classifier with several labels, and no reward has. Leave it out.")
 
     def identity(self) -> list[Any]:
@@ -74,9 +73,7 @@ class Rewards:
             kinds = f"a reward model, {', '.join(REWARDS)}, a function or FILE.py:FUNCTION"
             raise InputError(f"{error} A reward is {kinds}.") from None
         options = self._options
-        if model.loader.config.num_labels > 1:
-            self._takes_label = True
-        else:  # the label may be for a classifier beside it
+        if model.loader.config.num_labels == 1:  # the label may be for a classifier beside it
             options = options.model_copy(update={"reward_label": None})
         self.judges.append(judge := Judge(model, options))
         return _Part(os.path.basename(model.files.location), weight, model.identity(), judge.scores)

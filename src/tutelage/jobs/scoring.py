@@ -12,6 +12,7 @@ from tutelage.data.messages import Message
 from tutelage.errors import InputError, located
 from tutelage.jobs.open_model import OpenModel
 from tutelage.jobs.prompts import as_asked, branch_of, with_texts
+from tutelage.network.base import by_branch
 from tutelage.network.forest import Branch
 from tutelage.options import GenerateOptions, InferenceOptions
 from tutelage.progress import Progress, counted, say
@@ -90,7 +91,7 @@ class Scorer:
         for part in ([each] for each in branches) if self._options.backend == "serial" else network.parts(branches):
             with network.sampling():  # not across a yield, where it would hold for the caller too
                 logprobs = network.logprobs(part).float().cpu().double()
-            for branch, own in zip(part, logprobs.split([len(branch.scored) for branch in part]), strict=True):
+            for branch, own in zip(part, by_branch(logprobs, part), strict=True):
                 sums[id(branch)], row = own.sum().item(), owners[id(branch)]
                 if all(id(each) in sums for each in row.branches):
                     yield row, [sums[id(each)] for each in row.branches]

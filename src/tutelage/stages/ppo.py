@@ -40,10 +40,8 @@ class Ppo(OnlineStage):
             self._head.data.copy_(saved["value head"])
 
     def updates(self, groups: list[Group], random: np.random.Generator) -> Iterator[Update]:
-        rollouts, weights = (
-            [each for group in groups for each in group],
-            {"policy": 1, "value": self.options.value_coef},
-        )
+        rollouts = [rollout for group in groups for rollout in group]
+        weights = {"policy": 1, "value": self.options.value_coef}
         self._estimate_advantages(rollouts)
         for _ in range(self.options.ppo_epochs):
             for batch in self.mini_batches(groups, math.ceil(len(rollouts) / 2), random):

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks import pretraining
 from benchmarks.errors import BenchmarkError
 from benchmarks.generation import jobs as generation_jobs
 from benchmarks.generation.contest import Contest as GenerationContest
@@ -26,7 +27,7 @@ from benchmarks.training.contest import Contest as TrainingContest
 from benchmarks.training.markdown import markdown as training_markdown
 from benchmarks.training.results import Result as TrainingResult
 
-_JOBS = [*training_jobs.JOBS, *generation_jobs.JOBS, "scaling", "perplexity"]
+_JOBS = [*training_jobs.JOBS, *pretraining.JOBS, *generation_jobs.JOBS, "scaling", "perplexity"]
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -68,7 +69,14 @@ def _plan(options: argparse.Namespace, data: Path, machine: dict[str, Any]) -> l
         training = TrainingContest(python, machine, options.rounds, options.search, options.defaults)
         generation = GenerationContest(peers, precision, options.rounds, options.search, options.peers, perplexities)
 
+    if set(pretraining.JOBS) & set(options.jobs):
+        from_nothing = pretraining.Contest(python, machine, data)
+
     def plan(name: str) -> Callable[[], Any]:
+        if name == "pretrain":
+            return partial(from_nothing.measure_steps, options.steps, options.rounds)
+        if name == "pretrain-loss":
+            return partial(from_nothing.race, options.race_steps, options.race_rates)
         if name == "scaling":
             return partial(measure_scaling, data, options.model, precision)
         if name == "perplexity":
@@ -96,6 +104,8 @@ def _parser() -> argparse.ArgumentParser:
     add("jobs", nargs="+", choices=_JOBS, metavar="JOB", help=", ".join(_JOBS))
     add("--steps", type=_positive, default=4, help="timed training steps, after one warm-up (default: 4)")
     add("--rounds", type=_positive, default=2, help="turns that each side takes (default: 2)")
+    add("--race-steps", type=_positive, default=100, help="the peer's steps in pretrain-loss (default: 100)")
+    add("--race-rates", type=float, nargs="+", default=pretraining.PEER_RATES, help="the learning rates that it tries")
     add("--precision", choices=["auto", "fp32", "bf16"], default="auto", help="auto: bf16 if the hardware has it")
     add("--search", action="store_true", help="search the peer's settings instead of using the short list")
     add("--defaults", action="store_true", help="also time a trainer's default settings, at the same precision")

@@ -16,14 +16,19 @@ _SOURCES = {
     "formats": "LLaMA-Factory's demo data (github.com/hiyouga/LLaMA-Factory)",
     "gsm8k": "GSM8K (github.com/openai/grade-school-math)",
     "instruct": "github.com/rasbt/LLMs-from-scratch",
+    "shakespeare": "Tiny Shakespeare (github.com/karpathy/char-rnn)",
 }
+
+
+def required(data: Path, name: str) -> Path:
+    if not (path := data / name).is_file():
+        raise BenchmarkError(f"{path} is missing. It comes from {_SOURCES[path.parent.name]}.")
+    return path
 
 
 def first_rows(data: Path, name: str, count: int, keep: Callable[[dict[str, str]], bool] = bool) -> Rows:
     """The first `count` rows to `keep` of a JSON or JSON Lines file."""
-    path = data / name
-    if not path.is_file():
-        raise BenchmarkError(f"{path} is missing. It comes from {_SOURCES[path.parent.name]}.")
+    path = required(data, name)
     content = path.read_bytes()
     rows = list(filter(keep, json.loads(content) if path.suffix == ".json" else map(json.loads, content.splitlines())))
     if len(rows) < count:

@@ -9,8 +9,8 @@ options = arguments(
     data="the folder of SST-2's train.jsonl and dev.jsonl",
     model="distilbert/distilgpt2",
     judge="distilbert/distilbert-base-uncased-finetuned-sst-2-english",
-    prompts=800,
-    held_out=300,
+    prompts=1440,
+    held_out=872,
 )
 
 

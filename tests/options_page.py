@@ -18,6 +18,7 @@ def page():
         ("Data", options.DataOptions, {}),
         ("Model", options.ModelOptions, {}),
         ("finetune", options.FinetuneOptions, {}),
+        ("lr_scheduler_kwargs", options.ScheduleOptions, {}),
         ("score", options.ScoreOptions, {}),
         ("generate", options.GenerateOptions, {}),
         ("inference", options.InferenceOptions, options.GenerateOptions.model_fields),

@@ -63,19 +63,19 @@ def test_an_option_that_cannot_be_honoured_is_an_error(tiny, options, message):
 
 def test_defaults_follow_the_size_of_the_data_and_of_the_model():
     small, large = settings_for(190), settings_for(199_500, width=4096)
-    assert (small.batch_size, small.steps, small.lr) == (8, 120, 9.2e-4)
-    assert (large.batch_size, large.steps, large.lr) == (64, 3118, 2.1e-4)
+    assert (small.batch_size, small.steps, small.schedule.lr) == (8, 120, 9.2e-4)
+    assert (large.batch_size, large.steps, large.schedule.lr) == (64, 3118, 2.1e-4)
     assert settings_for(190, batch_size_multiplier_log2=1, grad_accu_multiplier_log2=0).batch_size == 64
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.integers(1, 400), st.sampled_from(["cosine", "linear", "constant"]))
+@given(st.integers(1, 400), st.sampled_from(["cosine", "linear", "constant", "wsd"]))
 def test_a_schedule_rises_to_its_peak_and_never_reaches_zero(steps, kind):
     chosen = settings_for(100, max_steps=steps, lr=0.1, lr_scheduler_type=kind)
-    rates = [chosen.lr_at(step) for step in range(steps)]
-    peak = chosen.warmup_steps
+    rates = [chosen.schedule.lr_at(step) for step in range(steps)]
+    peak = chosen.schedule.warmup_steps
     assert rates[peak] == pytest.approx(0.1)
     assert rates[:peak] == sorted(rates[:peak])
     assert rates[peak:] == sorted(rates[peak:], reverse=True)
     assert min(rates) > 0
-    assert kind == "constant" or steps < 40 or rates[-1] < 0.005
+    assert kind == "constant" or steps < 40 or rates[-1] < (0.015 if kind == "wsd" else 0.005)

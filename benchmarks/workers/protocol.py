@@ -34,6 +34,29 @@ class Work:
 
 
 @dataclass(frozen=True)
+class Pretraining:
+    corpus: str
+    precision: str
+    steps: int
+    lr: float | None = None
+    result: str | None = None  # the folder to leave the model in, if it is to be scored
+    tokenizer: str = "openai-community/gpt2"
+    batch_size: int = 8
+    seq_len: int = 256
+
+    @property
+    def config(self) -> dict[str, Any]:
+        sizes = {"vocab_size": 50257, "n_positions": self.seq_len, "n_embd": 512, "n_layer": 4, "n_head": 8}
+        return {"model_type": "gpt2", **sizes}
+
+    @property
+    def flops(self) -> int:
+        """Of a step's matrix products, with attention over half a window on average."""
+        layers, width, words = (self.config[name] for name in ("n_layer", "n_embd", "vocab_size"))
+        return 6 * self.batch_size * self.seq_len * width * (layers * (12 * width + self.seq_len) + words)
+
+
+@dataclass(frozen=True)
 class Generation:
     """All that decides the result of a generation job. A prompt is a text for Tutelage and token ids for a peer."""
 

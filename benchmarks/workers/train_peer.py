@@ -7,13 +7,21 @@ import transformers
 from datasets import Dataset
 
 from benchmarks.workers.clock import StepClock
-from benchmarks.workers.protocol import GROUP, ROLLOUT_TOKENS, Settings, Work, characters_per_token, read_work
+from benchmarks.workers.protocol import (
+    GROUP,
+    ROLLOUT_TOKENS,
+    Pretraining,
+    Settings,
+    Work,
+    characters_per_token,
+    read_work,
+)
 from benchmarks.workers.tokens import tokenized_steps
 
 _PASSED_ON = ("activation_checkpointing", "padding_free", "torch_compile")
 
 
-class _ReportSteps(transformers.TrainerCallback):
+class ReportSteps(transformers.TrainerCallback):
     def __init__(self, clock: StepClock) -> None:
         self._clock = clock
 
@@ -38,11 +46,11 @@ def main() -> None:
     clock = StepClock()
     trainer = _trainer(
         settings["trainer"],
-        _arguments(work, settings),
+        common_arguments(work, settings, work.batch_size * (GROUP if work.stage == "grpo" else 1)),
         model=model,
         processing_class=tokenizer,
         train_dataset=Dataset.from_list([example for step in steps for example in step]),
-        callbacks=[_ReportSteps(clock)],
+        callbacks=[ReportSteps(clock)],
     )
     trainer.train()
     trainer.save_model()  # as Tutelage does, within the whole process's time
@@ -78,8 +86,7 @@ def _load(work: Work, settings: Settings) -> Any:
     return get_peft_model(model, lora)
 
 
-def _arguments(work: Work, settings: Settings) -> dict[str, Any]:
-    examples = work.batch_size * (GROUP if work.stage == "grpo" else 1)
+def common_arguments(work: Work | Pretraining, settings: Settings, examples: int) -> dict[str, Any]:
     micro_batch = settings.get("micro_batch", examples)
     return {
         "output_dir": "trained",

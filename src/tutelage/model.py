@@ -22,6 +22,7 @@ from tutelage.options.alignment import ONLINE_STAGES
 from tutelage.store.locate import IN_MEMORY, ModelFiles, checkpoint_steps, locate
 from tutelage.store.runs import read_metrics
 from tutelage.tasks import Report, get_task
+from tutelage.tasks.perplexity import PERPLEXITY
 
 if TYPE_CHECKING:
     from tutelage.data import Data
@@ -43,6 +44,7 @@ class Model:
 
     _in_use: "OpenModel | None" = None
     _judging: "OpenJudge | None" = None
+    _config: Any = None  # of a model from `from_config`
     _loan: "Loan | None" = None  # the user's objects, for a model from `from_transformers`
 
     @takes(ModelOptions, "is_instruct_finetuned", "model_path", "num_gpus", "template_type")
@@ -73,6 +75,20 @@ class Model:
         self._options, self._files = options, ModelFiles(self.model_name, IN_MEMORY)
         return self
 
+    @classmethod
+    @takes(ModelOptions)
+    def from_config(cls, config: Any, model_name: str, *, options: ModelOptions) -> "Model":
+        """A new model to pretrain, from a transformers configuration, a dict with `model_type` or a JSON file."""
+        from tutelage.network.fresh import read_config
+
+        if not isinstance(model_name, str) or not model_name:
+            raise InputError(f"model_name must be a text, not {model_name!r:.60}.")
+        options.refuse_overruled({"a configuration": ("model_path", "revision")})
+        self = cls.__new__(cls)
+        self._config, self.model_name, self.model_path = read_config(config), model_name, None
+        self._options, self._files = options, ModelFiles(model_name, IN_MEMORY)
+        return self
+
     def __repr__(self) -> str:
         return f"Model({self.model_name!r})"
 
@@ -93,19 +109,24 @@ class Model:
     @takes(FinetuneOptions, *_FINETUNE_POSITIONS)
     def finetune(self, data: Any, *, options: FinetuneOptions) -> "Model":
         """Train on `data` and return the result. This model does not change."""
+        from tutelage.jobs.corpora import Corpora
         from tutelage.jobs.rlhf import rlhf
         from tutelage.jobs.splits import Splits
 
         if options.stage == "rlhf":
             return rlhf(self.finetune, self._other(options.reward_base or self).finetune, data, options)
-        splits, earlier = Splits.of(data, options), options.resume_from
+        stage, earlier = options.stage, options.resume_from
+        splits = Corpora.of(data, options) if stage == "pretrain" else Splits.of(data, options)
         extending = None if earlier is None else self._other(earlier)._files
 
         from tutelage.jobs.finetuning import Finetuning
+        from tutelage.jobs.fresh import open_fresh
 
         self.unload()  # training loads its own copy
-        stage = options.stage
-        model = self._open_judge(training=True) if stage == "reward" else self._open(stage)
+        if self._config is not None and isinstance(splits, Corpora):
+            model = open_fresh(self._config, self.model_name, splits, self._options)
+        else:
+            model = self._open_judge(training=True) if stage == "reward" else self._open(stage)
         folder = Finetuning(self.model_name, model, splits, options, extending, self._open_reward).result()
         del model
         gc.collect()  # a network's modules refer to each other, and hold its weights until collected
@@ -159,12 +180,12 @@ class Model:
 
     @takes(BenchmarkOptions)
     def benchmark(self, task: str, data: Any = None, *, options: BenchmarkOptions) -> Report:
-        """Grade the model's answers against those in `data`, by `rouge` or `exact_match`."""
-        scorer = get_task(task)
+        """Grade the model's answers against those in `data`, by `rouge` or `exact_match`, or its `perplexity`."""
+        scorer = None if task == PERPLEXITY else get_task(task, (PERPLEXITY,))
 
-        from tutelage.jobs.inference import benchmark
+        from tutelage.jobs.inference import benchmark, benchmark_text
 
-        return benchmark(self._opened, scorer, data, options)
+        return benchmark(self._opened, scorer, data, options) if scorer else benchmark_text(self._opened, data, options)
 
     def unload(self) -> None:
         """Free the weights. The next call loads them again."""
@@ -186,7 +207,8 @@ class Model:
         from tutelage.jobs.open_model import OpenModel
         from tutelage.network.loading import Loader
 
-        teaching = stage not in (None, *ONLINE_STAGES)  # those go on from the model as it samples
+        self._check_trained()
+        teaching = stage not in (None, "pretrain", *ONLINE_STAGES)  # those teach no template
         if self._loan is not None:
             return OpenModel(self._loan.loader(self.model_name, training=bool(stage)), teaching=teaching)
         # A fresh copy has nothing cached, as the folder may have been replaced since.
@@ -196,9 +218,17 @@ class Model:
         from tutelage.jobs.judging import OpenJudge
         from tutelage.network.classifiers import ClassifierLoader
 
+        self._check_trained()
         if self._loan is not None:
             return OpenJudge(self._loan.classifier_loader(self.model_name, training=training), teaching=training)
         return OpenJudge(ClassifierLoader(replace(self._files), self._options, training=training), teaching=training)
+
+    def _check_trained(self) -> None:
+        if self._config is not None:
+            raise InputError(
+                f"{self.model_name} is only a configuration, with no tokenizer or trained weights. Train it with the "
+                "stage pretrain, and use the model that this gives."
+            )
 
     def _open_reward(self, given: Any) -> "OpenJudge":
         return self._other(given)._open_judge(training=False)

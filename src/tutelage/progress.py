@@ -1,5 +1,6 @@
 """Notices and progress, on standard error: a bar in a terminal or a notebook, plain lines anywhere else."""
 
+import math
 import sys
 import time
 from types import TracebackType
@@ -21,12 +22,14 @@ def counted(number: int, noun: str) -> str:
 class Progress:
     """Shows nothing for work that ends within a moment."""
 
-    def __init__(self, label: str, total: int, done: int = 0) -> None:
+    def __init__(self, label: str, total: int | None, done: int = 0, *, lines: bool = True) -> None:
+        """`total` may be unknown. Without `lines` there is only the bar."""
+        self._lines = lines
         self._label, self._total, self._done, self._first = label, total, done, done
         self._started = self._last_line = time.monotonic()
         self._bar = None
         if sys.stderr.isatty() or "ipykernel" in sys.modules:
-            shape = "{desc} {bar} {n_fmt}/{total_fmt}, {remaining} left{postfix}"
+            shape = "{desc} {bar} {n_fmt}/{total_fmt}, {remaining} left{postfix}" if total else "{desc} {n_fmt}"
             self._bar = tqdm(
                 desc=label,
                 total=total,
@@ -43,12 +46,15 @@ class Progress:
         if self._bar is not None:
             self._bar.set_postfix_str(note, refresh=False)
             self._bar.update(count)
-        elif (
-            count and self._done < self._total and (now := time.monotonic()) - self._last_line >= _SECONDS_BETWEEN_LINES
-        ):
-            self._last_line = now
-            left = (now - self._started) / (self._done - self._first) * (self._total - self._done)
-            position = f"{self._label} {self._done}/{self._total}, {tqdm.format_interval(left)} left"
+        elif self._lines and count and self._done < (self._total or math.inf):
+            self._say_if_due(note)
+
+    def _say_if_due(self, note: str) -> None:
+        if (now := time.monotonic()) - self._last_line >= _SECONDS_BETWEEN_LINES:
+            self._last_line, position = now, f"{self._label} {self._done}"
+            if self._total:
+                left = (now - self._started) / (self._done - self._first) * (self._total - self._done)
+                position += f"/{self._total}, {tqdm.format_interval(left)} left"
             say(f"{position}, {note}" if note else position)
 
     def __enter__(self) -> Self:

@@ -157,11 +157,11 @@ def test_lora_in_bf16_follows_fp32(tiny, name):
     assert len(rounded.generate(["1 is b"], max_tokens=3)[0][0].token_ids) == 3
 
 
-def test_fp16_is_refused_for_t5_and_for_training(tiny):
+def test_fp16_is_refused_for_t5_and_int8_for_training(tiny):
     with pytest.raises(InputError, match="T5 models overflow"):
         tiny("t5", precision="fp16").generate(["a"])
     with pytest.raises(InputError, match="sampling only"):
-        tiny(precision="fp16").finetune(colour_rows())
+        tiny(precision="int8").finetune(colour_rows())
 
 
 @pytest.mark.parametrize("algo", ALGOS)

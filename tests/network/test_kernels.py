@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from tutelage.network import gated
+from tutelage.network import gated, head
 from tutelage.network.attention import tiled
 from tutelage.network.attention.interface import Scoring
 from tutelage.network.attention.padded import PaddedSpans
@@ -93,3 +93,16 @@ def test_a_nan_is_passed_on_and_not_hidden(dtype):
         True,
         False,
     ]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("words", [5, 16, 32, 33, 1030, 50257])
+def test_the_loss_kernel_equals_cross_entropy(words, dtype):
+    torch.manual_seed(0)
+    logits, targets = (9 * torch.randn(7, words)).to(dtype), torch.randint(words, (7,))
+    logits[0, -1], logits[1, 0], targets[2], targets[1] = 300, -torch.inf, words - 1, 1
+    found = with_gradients(lambda each: head.logprobs_of(each * 1, targets, 1), [logits])
+    expected = with_gradients(
+        lambda each: -functional.cross_entropy(each.double(), targets, reduction="none"), [logits]
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-5 if dtype == torch.float32 else 1e-2, atol=1e-5)

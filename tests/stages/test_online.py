@@ -35,7 +35,7 @@ def letters(prompts, completions, rows):
 
 
 def without_times(model):
-    return [{name: value for name, value in row.items() if name != "tokens_per_second"} for row in model.history]
+    return [{name: value for name, value in row.items() if "_per_" not in name} for row in model.history]
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Each command is the method of the same name."""
 
 import json as json_module
+import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from tutelage import Data, Model
 
 Values = dict[str, Any]
-ModelName = Annotated[str, Parameter(help="A saved model's name, a folder, or a name on the hub.")]
+ModelName = Annotated[str, Parameter(help="A saved name, a folder, a name on the hub, or a configuration file.")]
 DataName = Annotated[str, Parameter(help="A file, a folder, the name of saved data, or a data set on the hub.")]
 Json = Annotated[bool, Parameter(help="Print the result as JSON.", negative=(), show_default=False)]
 Output = Annotated[Path | None, Parameter(help="Write the rows to this .jsonl, .json, .csv, .tsv or .parquet file.")]
@@ -152,7 +153,7 @@ def inference(
 @with_flags(mapping=DataOptions, options=BenchmarkOptions, setup=ModelOptions)
 def benchmark(
     model: ModelName,
-    task: Annotated[str, Parameter(help="rouge or exact_match.")],
+    task: Annotated[str, Parameter(help="rouge, exact_match or perplexity.")],
     data: DataName,
     /,
     *,
@@ -163,7 +164,7 @@ def benchmark(
     options: Values,
     setup: Values,
 ) -> None:
-    """Grade a model's answers against those in some data."""
+    """Grade a model's answers against those in some data, or its prediction of a text."""
     rows = _data(data, mapping, output, forced_rewrite)
     report = _model(model, setup).benchmark(task, rows, **options)
     _show(report.to_dict(), json, str(report))
@@ -202,6 +203,9 @@ def demo() -> None:
 def _model(name: str, setup: Values) -> "Model":
     from tutelage.model import Model
 
+    path = Path(name).expanduser()
+    if path.suffix.lower() == ".json" and not os.path.isdir(path):
+        return Model.from_config(path, path.stem, **setup)
     return Model(name, **setup)
 
 

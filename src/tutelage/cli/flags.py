@@ -17,7 +17,7 @@ _PYTHON_ONLY = {"callbacks"}
 _AS_JSON = {"json_schema", "lr_scheduler_kwargs", "template_kwargs", "tools"}
 _AS_TEXT = {"eval_data", "lora_targets", "model_path", "output_dir", "resume_from", "template_type"}
 _AS_TEXT |= {"ppo_data", "reward", "reward_base", "reward_label"}
-_WITH_ESCAPES = {"prompt", "response", "chosen", "rejected", "system", "reasoning", "text"}
+_WITH_ESCAPES = {"prompt", "response", "chosen", "rejected", "system", "reasoning", "text", "document_separator"}
 _SHORT_NAMES = {"result_model_name": "--name", "result_data_name": "--name"}
 _NEWLINE = re.compile(r"\\\\n|\\n(?!(?:e|eq|eg|u|i|ot|otin|abla|ewline|mid|leq|geq)(?![a-zA-Z).:]))")
 
@@ -61,6 +61,8 @@ def _flag(argument: Argument, description: str | None, heading: Group) -> Argume
     name, kind, default = argument.name, argument.annotation, argument.default
     if name == "stop":
         kind, default = list[str] | None, None
+    elif name == "lr_scheduler_type":  # which has nicknames
+        kind = str | None
     elif name == "seed":
         kind = int | None
     elif name in _AS_TEXT | _AS_JSON or (name == "max_tokens" and kind != int | None):  # it may be a range

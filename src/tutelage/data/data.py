@@ -14,11 +14,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args, overload
 import xxhash
 
 from tutelage.data import answers, draws, examples, saved, sources
+from tutelage.data.corpus import Corpus
 from tutelage.data.distillation import spread_answers
 from tutelage.data.examples import Conversation, Example
-from tutelage.data.folders import NO_SPLIT, SPLIT_NAMES, split_for
+from tutelage.data.folders import split_for
 from tutelage.data.layout import PREDICT, DataType, Layout, how_to_map, work_out
 from tutelage.data.mapping import given_fields, merge_fields
+from tutelage.data.names import NO_SPLIT, SPLIT_NAMES
 from tutelage.data.sources import UNNAMED
 from tutelage.data.tables import Chain, Row, Selection, Spool, Table, derive
 from tutelage.data.values import RowError, to_canonical_json
@@ -65,8 +67,9 @@ class Data:
         self._known_layout: Layout | None = None
         self._paths = source.paths
         self._splits: dict[str, Callable[[], Data] | None] = {}  # None marks the split that `_table` holds
-        if not len(self._table):
-            raise InputError(f"{self.data_name} has no rows. Check that it was saved or exported whole.")
+        if not self._table.is_large and not len(self._table):
+            empty = self.data_name if own_split == NO_SPLIT else f"The {own_split} split of {self.data_name}"
+            raise InputError(f"{empty} has no rows. Check that it was saved or exported whole.")
         mapping = given_fields(
             prompt=prompt,
             response=response,
@@ -164,6 +167,19 @@ class Data:
             replace(self._conversation(index, row, example), answers=example["answers"], labels=example.get("labels"))
             for index, row, example in self._read(examples.read_preference)
         )
+
+    def corpus(self, separator: str | None = None) -> Corpus:
+        """Plain text as documents."""
+
+        def texts() -> Iterator[str]:
+            if self._layout.data_type != "pretrain":
+                raise InputError(
+                    f"{self.data_name} is not plain text. Name the column or template to read with text= (--text in "
+                    f"a command). The columns are: {', '.join(self._table.columns)}."
+                )
+            return (example["text"] for _, _, example in self._read(examples.read_example))
+
+        return Corpus(self.data_name, self._table, self.fields, texts, separator)
 
     def for_stage(self, stage: str) -> Iterator[Conversation]:
         """What a training stage reads of each row."""
@@ -346,6 +362,8 @@ class Data:
     def _map(self, mapping: dict[str, str]) -> None:
         """Check and adopt a mapping. Only for data that no caller has seen yet."""
         self.fields = merge_fields(self.fields, mapping)
+        if mapping.keys() == {"text"} and self._table.is_large:  # a corpus that is in the cache is never opened
+            return
         if mapping and self._layout.distills and "response" in mapping:
             self._table, self.left_out = spread_answers(self._table, self._layout, self.data_name)
 
@@ -382,7 +400,7 @@ class Data:
 
     def _open_split(self, name: str) -> "Data":
         opener = self._splits[name]
-        return opener() if opener else self[:]
+        return opener() if opener else self._with_table(self._table)
 
     def _carry_splits(self, result: "Data", method: str, *args: Any, **kwargs: Any) -> "Data":
         """Have the other splits go through the same method when they are opened."""

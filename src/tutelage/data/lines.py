@@ -7,8 +7,27 @@ from pathlib import Path
 
 from pydantic_core import from_json
 
-from tutelage.data.tables import Row, Table, not_a_row
+from tutelage.data.tables import Line, Row, Table, not_a_row
 from tutelage.errors import InputError
+
+
+def not_utf8(name: str, line: int) -> InputError:
+    return InputError(
+        f"{name}, line {line}: this is not UTF-8 text. Save the file again as UTF-8 (in a spreadsheet, as 'CSV UTF-8')."
+    )
+
+
+def changed_error(name: str) -> InputError:
+    return InputError(f"{name} was changed or removed after it was opened. Open it again with Data().")
+
+
+def version_of(path: Path) -> tuple[int, int] | None:
+    """The file's size and the time of its last change."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 class Lines:
@@ -29,17 +48,14 @@ class Lines:
                 try:
                     self.end += len(line.encode())
                 except UnicodeEncodeError:
-                    raise InputError(
-                        f"{self._name}, line {self.number}: this is not UTF-8 text. Save the file again as UTF-8 "
-                        "(in a spreadsheet, as 'CSV UTF-8')."
-                    ) from None
+                    raise not_utf8(self._name, self.number) from None
                 yield line
 
 
 class IndexedFile(Table):
     def __init__(self, path: Path, name: str) -> None:
         self.paths, self._name = [path], name
-        self._version = self._current_version()
+        self._version = version_of(path)
         self._starts, self._ends, self._line_numbers = array("q"), array("q"), array("q")
 
     def __len__(self) -> int:
@@ -64,8 +80,8 @@ class IndexedFile(Table):
             start = lines.end
 
     def _records(self, indices: Iterable[int]) -> Iterator[bytes]:
-        if self._current_version() != self._version:
-            raise InputError(f"{self._name} was changed or removed after it was opened. Open it again with Data().")
+        if version_of(self.paths[0]) != self._version:
+            raise changed_error(self._name)
         starts, ends, position = self._starts, self._ends, 0
         with self.paths[0].open("rb") as file:
             for index in indices:
@@ -74,13 +90,6 @@ class IndexedFile(Table):
                     file.seek(start)
                 position = ends[index]
                 yield file.read(position - start)
-
-    def _current_version(self) -> tuple[int, int] | None:
-        try:
-            status = self.paths[0].stat()
-        except FileNotFoundError:
-            return None
-        return status.st_size, status.st_mtime_ns
 
 
 class TextFile(IndexedFile):
@@ -92,6 +101,9 @@ class TextFile(IndexedFile):
 
     def read(self, indices: Iterable[int]) -> Iterator[Row]:
         return ({"text": record.decode().rstrip("\r\n")} for record in self._records(indices))
+
+    def line(self, index: int) -> Line:
+        return Line(self.paths[0], index, self._line_numbers[index])
 
 
 class JsonLinesFile(IndexedFile):

@@ -9,6 +9,7 @@ from pydantic_core import from_json
 
 from tutelage.data.delimited import DelimitedFile
 from tutelage.data.lines import JsonLinesFile, Lines, TextFile
+from tutelage.data.names import stem_and_format
 from tutelage.data.tables import DatasetTable, Row, Spool, Table
 from tutelage.errors import InputError
 
@@ -71,11 +72,14 @@ READERS: dict[str, Callable[[Path, str], Table]] = {
 }
 
 
-def read_file(path: Path, name: str) -> Table:
-    if path.suffix.lower() not in READERS:
+def check_format(path: Path, name: str) -> None:
+    if stem_and_format(path)[1] not in READERS:
         raise InputError(f"{name} is not a kind of file that Tutelage reads. Save it as one of {', '.join(READERS)}.")
+
+
+def read_file(path: Path, name: str) -> Table:
     try:
-        return READERS[path.suffix.lower()](path.absolute(), name)
+        return READERS[stem_and_format(path)[1]](path.absolute(), name)
     except OSError as error:
         raise InputError(f"Could not read {name}: {error.strerror or error}.") from error
 

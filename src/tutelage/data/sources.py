@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from tutelage.data import saved
-from tutelage.data.folders import NO_SPLIT, SPLIT_NAMES, files_by_split, read_files, split_for
+from tutelage.data.folders import files_by_split, read_files, split_for
 from tutelage.data.journal import journal_path
-from tutelage.data.readers import READERS, read_file, read_memory
+from tutelage.data.names import COMPRESSIONS, NO_SPLIT, SPLIT_NAMES
+from tutelage.data.readers import READERS, read_memory
+from tutelage.data.stored import Files
 from tutelage.data.tables import DatasetTable, Table
 from tutelage.errors import InputError, did_you_mean
 from tutelage.progress import say
@@ -19,7 +21,7 @@ from tutelage.progress import say
 UNNAMED = "data"
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>.+))?")
-_FILE_SUFFIXES = {*READERS, ".xlsx", ".xls", ".gz", ".zip"}
+_FILE_SUFFIXES = {*READERS, *COMPRESSIONS, ".xlsx", ".xls", ".zip"}
 
 
 @dataclass
@@ -88,7 +90,7 @@ def _find(name: str) -> Source:
 
 def saved_source(name: str) -> Source:
     file = saved.rows_path(name)
-    return Source(name, {NO_SPLIT: partial(read_file, file, file.name)}, saved.manifest(name).get("fields", {}))
+    return Source(name, {NO_SPLIT: partial(Files, {file.name: file})}, saved.manifest(name).get("fields", {}))
 
 
 def _at_path(path: Path) -> Source:
@@ -96,7 +98,7 @@ def _at_path(path: Path) -> Source:
         _refuse_unfinished_file(path)
         raise InputError(f"There is no file or folder {path}.{did_you_mean(str(path), _neighbours(path))}")
     if not path.is_dir():
-        return Source(str(path), {NO_SPLIT: partial(read_file, path, path.name)})
+        return Source(str(path), {NO_SPLIT: partial(Files, {path.name: path})})
     folder = path.resolve()
     files = files_by_split(folder)
     if len(files) > 1 and (others := files.pop(NO_SPLIT, None)):

@@ -10,7 +10,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, groupby, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tutelage.errors import InputError
 from tutelage.files import writing
@@ -20,9 +20,18 @@ Row = dict[str, Any]
 SPOOL_BYTES_IN_MEMORY = 16 << 20
 
 
+class Line(NamedTuple):
+    """Of a text file."""
+
+    file: Path
+    row: int
+    number: int  # blank lines count
+
+
 class Table(ABC):
     columns: list[str]  # of all rows together, in order of appearance
     paths: list[Path]
+    is_large = False  # so that it is opened only once a row is wanted
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -33,6 +42,10 @@ class Table(ABC):
 
     @abstractmethod
     def where(self, index: int) -> str: ...
+
+    def line(self, index: int) -> Line | None:
+        """The one that the row comes from, if any."""
+        return None
 
     def __iter__(self) -> Iterator[Row]:
         return self.read(range(len(self)))
@@ -53,6 +66,9 @@ class Selection(Table):
 
     def where(self, index: int) -> str:
         return self._table.where(self._indices[index])
+
+    def line(self, index: int) -> Line | None:
+        return self._table.line(self._indices[index])
 
 
 class Chain(Table):
@@ -75,6 +91,10 @@ class Chain(Table):
     def where(self, index: int) -> str:
         owner = self._owner(index)
         return self._tables[owner].where(index - self._starts[owner])
+
+    def line(self, index: int) -> Line | None:
+        owner = self._owner(index)
+        return self._tables[owner].line(index - self._starts[owner])
 
     def _owner(self, index: int) -> int:
         return bisect_right(self._starts, index) - 1
@@ -128,6 +148,9 @@ class Spool(Table):
 
     def where(self, index: int) -> str:
         return f"{self._origin}, row {index + 1}" if isinstance(self._origin, str) else self._origin.where(index)
+
+    def line(self, index: int) -> Line | None:
+        return None if isinstance(self._origin, str) else self._origin.line(index)
 
 
 def derive(table: Table, rows_by_origin: Iterable[tuple[int, Any]]) -> Table:

@@ -11,6 +11,7 @@ import torch
 from tutelage.data import Data
 from tutelage.errors import InputError
 from tutelage.files import check_name, output_root
+from tutelage.jobs.corpora import Corpora
 from tutelage.jobs.inference import benchmark
 from tutelage.jobs.judging import OpenJudge
 from tutelage.jobs.open_model import OpenModel
@@ -18,6 +19,7 @@ from tutelage.jobs.rewards import Rewards
 from tutelage.jobs.rollouts import RolloutPrompts
 from tutelage.jobs.splits import Splits
 from tutelage.network import hardware, pages
+from tutelage.network.quantization import BITS
 from tutelage.network.tuning import FullTuning, LoraTuning, Tuning
 from tutelage.options import BenchmarkOptions, FinetuneOptions
 from tutelage.progress import counted, say
@@ -26,6 +28,7 @@ from tutelage.stages.dpo import Dpo
 from tutelage.stages.grpo import Grpo
 from tutelage.stages.kto import Kto
 from tutelage.stages.ppo import Ppo
+from tutelage.stages.pretrain import Pretrain, validated_rows
 from tutelage.stages.rendering import render_examples
 from tutelage.stages.reward import Reward
 from tutelage.stages.rows import Setup
@@ -37,13 +40,13 @@ from tutelage.tasks import get_task
 from tutelage.training.checkpoints import Checkpoints, State
 from tutelage.training.loop import Loop, Validation
 from tutelage.training.memory import plan_memory
+from tutelage.training.optimizer import state_bytes
 from tutelage.training.settings import Settings
 
 if TYPE_CHECKING:
     from tutelage.network.borrowed import BorrowedLoader
 
-_STAGES: dict[str, Any] = {"sft": Sft, "reward": Reward, "dpo": Dpo, "kto": Kto, "ppo": Ppo, "grpo": Grpo}
-_FOR_SAMPLING = ("fp16", "int8", "int4")
+_STAGES: dict[str, Any] = {stage.__name__.lower(): stage for stage in (Pretrain, Sft, Reward, Dpo, Kto, Ppo, Grpo)}
 _FREE_WHEN_EXTENDING = {"epochs", "max_steps", "patience", "lr", "lr_scheduler_type", "lr_scheduler_kwargs"}
 
 
@@ -52,7 +55,7 @@ class Finetuning:
         self,
         name: str,
         model: OpenModel,
-        splits: Splits,
+        splits: Splits | Corpora,
         options: FinetuneOptions,
         extending: ModelFiles | None,
         open_judge: Callable[[Any], OpenJudge],
@@ -60,13 +63,18 @@ class Finetuning:
         self._model, self._splits, self._options, self._extending = model, splits, options, extending
         self._task = get_task(options.eval_task) if options.eval_task else None
         self._max_length = options.max_length or model.context
-        if (precision := model.options.precision) in _FOR_SAMPLING:
-            raise InputError(f"{precision} is for sampling only. To train, set precision to auto, bf16 or fp32.")
+        if (precision := model.options.precision) in BITS:
+            raise InputError(
+                f"{precision} is for sampling only. Set precision to auto; qat={precision!r} trains for it."
+            )
         if model.position_limit and self._max_length > model.position_limit:
             raise InputError(f"max_length={self._max_length} is beyond the model's {model.position_limit} positions.")
 
         self._rewards = Rewards(options, model.renderer, open_judge) if options.online else None
-        if not options.online:
+        self._seq_len = 0
+        if isinstance(splits, Corpora):
+            self._seq_len = splits.prepare(model)
+        elif not options.online:
             chats = splits.train.for_stage(options.stage)
             model.renderer.match_thinking(
                 any(has_reasoning(each) for chat in chats for each in chat.answers or [chat.messages])
@@ -95,10 +103,10 @@ class Finetuning:
             **({"base": model.files.base.fingerprint} if options.lora else {}),
             "stage": options.stage,
             **({"rewards": self._rewards.description()} if self._rewards else {}),
-            "data": splits.description(),
-            "template": model.renderer.saved_kind,
+            **({"template": model.renderer.saved_kind} if model.keeps_template else {}),
             "template_kwargs": model.template_kwargs,
-            "max_length": self._max_length,
+            **({"seq_len": self._seq_len} if self._seq_len else {}),
+            "max_length": self._seq_len or self._max_length,
             "identity": identity,
         }
 
@@ -123,34 +131,44 @@ class Finetuning:
 
     def _prepare(self) -> Loop:
         model, options, splits = self._model, self._options, self._splits
-        train, valid = self._rows(splits.train, "training"), splits.valid and self._rows(splits.valid, "validation")
-        settings = Settings.choose(options, model.loader.config, len(train), len(valid or ()))
+        train, valid = self._train_and_valid()
+        validated = len(validated_rows(valid) if valid and self._seq_len else valid or ())
+        settings = Settings.choose(
+            options, model.loader.config, len(train), validated, self._seq_len, model.loader.is_fresh
+        )
         if self._extending and settings.steps <= (done := resumable_step(self._extending.folder) or 0):
             raise InputError(f"The run to extend has already taken {done} steps. Raise epochs or max_steps.")
-        self._manifest["settings"] = asdict(settings)
+        self._manifest |= {"data": splits.description(), "settings": asdict(settings)}
 
         say(splits.summary())
         for judge in self._rewards.judges if self._rewards else ():
             judge.load()
-        tuning = self._tuning()
+        tuning = self._tuning(settings)
         network = model.network = tuning.network
-        self._check_space(sum(parameter.numel() for parameter in network.trainable().values()))
+        self._check_space(sum(parameter.numel() for parameter in network.trainable().values()), settings)
         keep = [partial(self._run.log, log=SAMPLES)] if options.online else []
         stage = _STAGES[options.stage](train, valid, Setup(tuning, options, settings), *keep)
         tuning.set_dropout(True)
-        memory = plan_memory(network, stage.longest_unit)
+        memory = plan_memory(network, stage, bool(options.quantized_for))
         tuning.set_dropout(False)
+        unit = f"{self._seq_len:,}-token window" if self._seq_len else "row"
         say(
-            f"{counted(settings.steps, 'step')} of {counted(settings.batch_size, 'row')}, "
-            f"{'lora' if options.lora else 'full_param'}, lr {settings.lr:g}, "
+            f"{counted(settings.steps, 'step')} of {counted(settings.batch_size, unit)}, "
+            f"{'lora' if options.lora else 'full_param'}, {settings.optimizer}, lr {settings.schedule.lr:g}, "
             f"{str(network.dtype).removeprefix('torch.')} on {network.device}"
             f"{', recomputing activations to fit memory' if memory.recompute else ''}."
         )
-        validation = Validation(stage.criterion, stage.merit) if valid else None
+        validation = Validation(stage.criterion, stage.merit, stage.criterion_rises) if valid else None
         if validation and self._task:
-            validation.benchmark, validation.metric = self._benchmark, f"eval_{self._task.headline}"
-        checkpoints = Checkpoints(self._run, tuning, self._describe, options.save_checkpoints)
+            validation = Validation(f"eval_{self._task.headline}", stage.merit, True, self._benchmark)
+        checkpoints = Checkpoints(self._run, tuning, self._describe, options)
         return Loop(tuning, stage, validation, options, settings, memory, checkpoints)
+
+    def _train_and_valid(self) -> tuple[Any, Any]:
+        splits = self._splits
+        if isinstance(splits, Corpora):
+            return splits.windows(self._model, self._seq_len)
+        return self._rows(splits.train, "training"), splits.valid and self._rows(splits.valid, "validation")
 
     def _rows(self, data: Data, purpose: str) -> Any:
         model, options = self._model, self._options
@@ -158,17 +176,17 @@ class Finetuning:
             return RolloutPrompts(data, model, self._rewards, options, self._max_length, purpose)
         return render_examples(data, options.stage, model.renderer, self._max_length, self._run.result.parent, purpose)
 
-    def _tuning(self) -> Tuning:
+    def _tuning(self, settings: Settings) -> Tuning:
         model, options = self._model, self._options
         torch.manual_seed(options.seed)
         if not options.lora:
             count = model.loader.parameter_count
-            self._check_space(count)
+            self._check_space(count, settings)
             hardware.check_fits(
-                (8 if options.optimizer == "adafactor" else 16) * count,
+                (8 + state_bytes(settings.optimizer)) * count,
                 model.loader.device,
                 "Training every weight",
-                "Use algo='lora'.",
+                "Choose a smaller configuration." if model.loader.is_fresh else "Use algo='lora'.",
             )
             return FullTuning(model.loader, model.least_vocabulary, options)
         loader = model.loader
@@ -177,10 +195,12 @@ class Finetuning:
             self._manifest["base"] = loader.files.fingerprint
         return LoraTuning(loader, model.least_vocabulary, options, model.untrained_ids())
 
-    def _check_space(self, parameters: int) -> None:
-        """The best weights, and two checkpoints with Adam's moments while the newer is written."""
+    def _check_space(self, parameters: int, settings: Settings) -> None:
+        """The kept weights, and two checkpoints with Adam's moments while the newer is written."""
+        options = self._options
+        kept = settings.steps // options.save_steps if options.keep_checkpoints == "all" and options.save_steps else 0
         if resumable_step(self._run.folder) is None:
-            self._run.check_space(4 * parameters * (7 if self._options.save_checkpoints else 2))
+            self._run.check_space(4 * parameters * (7 + kept if options.save_checkpoints else 2))
 
     def _benchmark(self) -> dict[str, float]:
         assert self._task is not None
@@ -194,15 +214,17 @@ class Finetuning:
     def _publish(self, state: State, validation: Validation | None) -> None:
         kept = state.best_step or state.step
         scores = {"before": state.before, "best": state.best}
-        self._run.publish(kept, self._manifest | {"step": kept, "validation": scores}, self._options.save_checkpoints)
+        checkpoints = self._options.keep_checkpoints if self._options.save_checkpoints else None
+        self._run.publish(kept, self._manifest | {"step": kept, "validation": scores}, checkpoints)
         note = ""
         if validation and state.before and state.best and state.best_step:
             metric = validation.metric
             note = f" ({metric} {state.best[metric]:.4f}, from {state.before[metric]:.4f} before training)"
-            has_risen = metric != "eval_loss" and state.best[metric] > state.before[metric]
-            if not has_risen and not validation.improves(state.best, state.before):
+            if not validation.shows_gain(state.best, state.before):
                 note += ", but no step did better than the model before training. Try a lower lr"
         say(f"Kept step {kept} of {state.step}{note}. Saved in {self._run.result}.")
+        if precision := self._options.quantized_for:
+            say(f"It is trained and validated for precision={precision!r}. Open it with that to run it quantized.")
 
 
 def _check_extendable(run: ModelFiles, identity: dict[str, Any]) -> None:

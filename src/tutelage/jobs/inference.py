@@ -12,11 +12,13 @@ from tutelage.errors import InputError
 from tutelage.files import check_name
 from tutelage.jobs.generating import Sampler
 from tutelage.jobs.open_model import OpenModel
+from tutelage.jobs.perplexity import perplexity
 from tutelage.jobs.prompts import say_truncated
 from tutelage.jobs.saving import RowJob, updated
 from tutelage.jobs.scoring import Scorer, check_scoring_options
 from tutelage.options import BenchmarkOptions, InferenceOptions
 from tutelage.tasks import Report, Task, make_report
+from tutelage.tasks.perplexity import PERPLEXITY
 
 _OUTSIDE_IDENTITY = {"result_data_name", "forced_rewrite", "batch_size_multiplier_log2", "backend", "start", "end"}
 _ADDED_FIELDS = {  # and the attribute of a Completion that each holds
@@ -94,9 +96,7 @@ def _score(model: OpenModel, data: Data, options: InferenceOptions, journal: Jou
 
 
 def benchmark(open_model: Callable[[], OpenModel], task: Task, source: Any, options: BenchmarkOptions) -> Report:
-    if source is None:
-        raise InputError(f"The task {task.name!r} needs data with reference answers. Give a file or a Data.")
-    data = as_data(source)
+    data = _needed(source, task.name, options)
     data = _chosen_rows(data.with_fields(prompt=options.prompt) if options.prompt else data, options)
     withheld = []
     for chat in data.prompts():
@@ -112,6 +112,19 @@ def benchmark(open_model: Callable[[], OpenModel], task: Task, source: Any, opti
     answered = sampler.answers(data.prompts, len(data))
     rows = [updated(chat.row, _fields(answers, options.n), _ADDED_FIELDS) for chat, answers in answered]
     return make_report(task, rows, references, truncated=sampler.truncated)
+
+
+def benchmark_text(open_model: Callable[[], OpenModel], source: Any, options: BenchmarkOptions) -> Report:
+    data = _chosen_rows(_needed(source, PERPLEXITY, options), options)
+    return perplexity(open_model(), data, options)
+
+
+def _needed(source: Any, task: str, options: BenchmarkOptions) -> Data:
+    options.check_against(task)
+    if source is None:
+        kind = "plain text" if task == PERPLEXITY else "data with reference answers"
+        raise InputError(f"The task {task!r} needs {kind}. Give a file or a Data.")
+    return as_data(source)
 
 
 def _chosen_rows(data: Data, options: InferenceOptions | BenchmarkOptions) -> Data:

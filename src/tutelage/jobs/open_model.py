@@ -33,6 +33,7 @@ class OpenModel:
         self._native: NativeEngine | None = None
         self._padded = False  # whether a back end has asked for that
         self._loading = threading.RLock()
+        self.keeps_template = True  # whether a model trained from this one is saved with it
 
     @cached_property
     def stop_ids(self) -> list[int]:
@@ -110,7 +111,10 @@ class OpenModel:
 
     def describe(self, folder: Path) -> None:
         """Save what goes with trained weights."""
-        self.renderer.save(folder)
+        if self.keeps_template:
+            self.renderer.save(folder)
+        else:
+            self.renderer.tokenizer.save_pretrained(folder)
         # The tokens only: the parent's penalties, beams and minimum lengths would give other answers elsewhere.
         names = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
         tokens = {name: getattr(self.loader.generation_config, name) for name in names}

@@ -17,9 +17,26 @@ def read_like(source: Any, data: Data) -> Data:
     try:
         return other if isinstance(source, Data) else other.with_fields(**data.fields)
     except InputError:
-        if other.data_type in (None, "pretrain"):
+        if other.data_type is None or (other.data_type == "pretrain" and "text" not in data.fields):
             raise
         return other
+
+
+def validation_of(data: Data, options: FinetuneOptions) -> Data | None:
+    """The rows that were given for it, if any."""
+    if options.eval_data is None:
+        return data.part("valid") if options.perform_eval else None
+    given = read_like(options.eval_data, data)
+    return given.part("test") if (valid := given.part("valid")) is None else valid
+
+
+def held_out_share(rows: int, most: int = _MOST_HELD_OUT) -> float:
+    return min(_HELD_OUT_SHARE, most / rows) if rows >= _FEWEST_ROWS else 0
+
+
+def check_validation_is_optional(options: FinetuneOptions) -> None:
+    if name := options.needs_validation:
+        raise InputError(f"{name} needs validation rows, and this data has too few to hold out. Give eval_data.")
 
 
 @dataclass
@@ -34,19 +51,13 @@ class Splits:
         data = as_data(source)
         train = data.part("train") or data
         next(train.for_stage(options.stage))  # a wrong mapping shows before anything slow
-        if not options.perform_eval:
-            return cls(train, None, train)
-        if options.eval_data is not None:
-            valid = read_like(options.eval_data, data)
-            return cls(train, valid.part("valid") or valid.part("test"), train)
-        if own := data.part("valid"):
-            return cls(train, own, train)
-        if len(train) >= _FEWEST_ROWS:
-            rest, valid = train.split(min(_HELD_OUT_SHARE, _MOST_HELD_OUT / len(train)), seed=options.seed)
+        if (given := validation_of(data, options)) is not None or not options.perform_eval:
+            return cls(train, given, train)
+        if share := held_out_share(len(train)):
+            rest, valid = train.split(share, seed=options.seed)
             if len(valid) and len(rest):  # equal prompts stay together, and all may be equal
                 return cls(rest, valid, train, held_out=True)
-        if name := next((name for name in ("eval_task", "eval_steps", "patience") if getattr(options, name)), None):
-            raise InputError(f"{name} needs validation rows, and this data has too few to hold out. Give eval_data.")
+        check_validation_is_optional(options)
         return cls(train, None, train)
 
     def identity(self) -> dict[str, str | None]:

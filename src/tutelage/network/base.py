@@ -1,5 +1,6 @@
 """What the packed and the plain network have in common."""
 
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,9 +18,10 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from tutelage.network import hardware, pages
 from tutelage.network.families import vocabulary_tables
 from tutelage.network.forest import Branch
-from tutelage.network.layers import swap_layers
+from tutelage.network.layers import plain_layers, swap_layers
 from tutelage.network.parts import cut
 from tutelage.network.projection import Projection
+from tutelage.network.quantization import bits_of
 
 _DEPTHS = ("num_decoder_layers", "decoder_layers", "num_hidden_layers")
 
@@ -40,6 +42,7 @@ class Network(ABC):
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self.model, self.dtype, self.device = model.eval(), dtype, model.get_input_embeddings().weight.device
+        self._quantizable = plain_layers(model)
         swap_layers(model, dtype)
         self.projections = {name: module for name, module in model.named_modules() if isinstance(module, Projection)}
         self.vocabulary_size: int = vocabulary_tables(model)[-1].weight.shape[0]
@@ -50,6 +53,11 @@ class Network(ABC):
         """What training on sequences of `length` takes, beyond what a trial on a few tokens shows."""
         config = self.model.config.get_text_config()
         return 8 * getattr(config, "num_hidden_layers", 1) * getattr(config, "num_attention_heads", 0) * length
+
+    @property
+    def scored_at_once(self) -> int:
+        """The most tokens of a pass whose logits the backward pass need not compute again."""
+        return sys.maxsize
 
     @abstractmethod
     def footprint(self, branches: Sequence[Branch]) -> int:
@@ -70,7 +78,7 @@ class Network(ABC):
         return self.logprobs(branches)
 
     def trial_branch(self, length: int) -> Branch:
-        tokens = np.arange(length) + 3
+        tokens = (np.arange(length) + 3) % self.vocabulary_size
         return Branch(tokens, tokens if self.model.config.is_encoder_decoder else None, np.array([length - 1]))
 
     def parts(self, branches: Sequence[Branch]) -> list[Sequence[Branch]]:
@@ -87,6 +95,13 @@ class Network(ABC):
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
+    def inner_matrices(self) -> list[nn.Parameter]:
+        """The trained matrices of linear layers and their adapters, without tables and heads."""
+        head = self.model.get_output_embeddings()
+        layers = [layer for layer in self.projections.values() if layer is not head and layer.out_features > 1]
+        found = (each for layer in layers for each in layer.parameters() if each.ndim == 2 and each.requires_grad)
+        return list(dict.fromkeys(found))
+
     def cache_bytes_per_token(self) -> int:
         config = self.model.config.get_text_config()
         hidden, heads = getattr(config, "hidden_size", 4096), getattr(config, "num_attention_heads", 1)
@@ -102,15 +117,20 @@ class Network(ABC):
         with self.one_thread, torch.inference_mode(False), torch.no_grad(), pages.reusing_memory(self.device):
             for projection in self.projections.values():
                 if not projection.prepared:
-                    projection.prepare(self.device)
+                    projection.prepare(self.device, projection.simulated_bits)
             yield
+
+    def simulate(self, bits: int | None) -> None:
+        """From now on multiply by the weights as the engine quantizes them. Gradients pass straight through."""
+        for name in self._quantizable:
+            self.projections[name].simulated_bits = bits_of(self.projections[name], self.model, bits)
 
     def weights_changed(self) -> None:
         """Drop everything that was derived from a weight which an update has outdated."""
         self.free_sampling_memory()
         for projection in self.projections.values():
-            if parametrize.is_parametrized(projection) or projection.weight.requires_grad:
-                projection.forget_derived_weights()
+            trained = parametrize.is_parametrized(projection) or projection.weight.requires_grad
+            projection.forget_derived_weights(of_the_update_only=not trained)
 
     def free_sampling_memory(self) -> None:
         """Drop the cache and the prepared weights, which a training step has no room for."""

@@ -22,6 +22,11 @@ class Branch:
         return (b"" if self.source is None else self.source.tobytes(), self.tokens.tobytes())
 
 
+def predicting(branches: Sequence[Branch]) -> list[Branch]:
+    """Without the last scored token and what follows it, which predict nothing."""
+    return [Branch(branch.tokens[: branch.scored[-1]], branch.source) for branch in branches]
+
+
 @dataclass(slots=True)
 class Span:
     """Flat positions `start` to `stop`, and the flat positions or cache slots that they attend to, in order."""

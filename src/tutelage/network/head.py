@@ -10,10 +10,34 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from tutelage.network.hardware import SIZES
+from tutelage.network.kernels.launch import DTYPES, as_array, share_threads
+from tutelage.network.kernels.simd import LANES
+from tutelage.network.kernels.softmax import log_normalizers, to_probabilities
 
 
 def logprobs_of(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    return -functional.cross_entropy(logits if temperature == 1 else logits / temperature, targets, reduction="none")
+    """The backward pass may overwrite `logits`."""
+    logits = logits if temperature == 1 else logits.float() / temperature
+    if logits.is_cpu and logits.dtype in DTYPES and logits.shape[1] >= LANES:
+        return _LogprobsOnCpu.apply(logits.contiguous(), targets)
+    return -functional.cross_entropy(logits.float(), targets, reduction="none")
+
+
+class _LogprobsOnCpu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+        normalizers = torch.empty(len(logits), dtype=torch.float32)
+        share_threads()
+        log_normalizers(normalizers.numpy(), as_array(logits))
+        logprobs = logits.gather(1, targets[:, None])[:, 0].float() - normalizers
+        ctx.save_for_backward(logits, targets, normalizers, logprobs)
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        logits, targets, normalizers, logprobs = ctx.saved_tensors
+        to_probabilities(as_array(logits), normalizers.numpy(), as_array(-grad))
+        return logits.scatter_(1, targets[:, None], (-grad * logprobs.expm1()).to(logits.dtype)[:, None]), None
 
 
 class Head:
@@ -41,19 +65,28 @@ class Head:
         finally:
             del self._layer.forward
 
+    @property
+    def chunk_rows(self) -> int:
+        device = self._model.device.type
+        in_place = device == "cpu" and self._layer.dtype in DTYPES and not self._cap  # as against four copies
+        return max(1, SIZES[device].logits * (4 if in_place else 1) // self._layer.out_features)
+
     def logits(self, states: Tensor) -> Tensor:
-        logits = self._layer(states).float()
+        return self._logits(states).float()
+
+    def _logits(self, states: Tensor) -> Tensor:
+        logits = self._layer(states)
         if (bias := getattr(self._model, "final_logits_bias", None)) is not None:
-            logits = logits + bias
+            logits = logits.float() + bias
         if self._scale != 1:
-            logits = logits * self._scale
-        return torch.tanh(logits / self._cap) * self._cap if self._cap else logits
+            logits = logits.float() * self._scale
+        return torch.tanh(logits.float() / self._cap) * self._cap if self._cap else logits
 
     def logprobs(self, states: Tensor, targets: Tensor, temperature: float) -> Tensor:
         def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
-            return logprobs_of(self.logits(states), targets, temperature)
+            return logprobs_of(self._logits(states), targets, temperature)
 
-        rows = max(1, SIZES[states.device.type].logits // self._layer.out_features)
-        *earlier, last = zip(states.split(rows), targets.split(rows), strict=True)
+        edges = list(range(len(states), 0, -self.chunk_rows))[:0:-1]
+        *earlier, last = zip(states.tensor_split(edges), targets.tensor_split(edges), strict=True)
         # The backward pass starts with the last chunk, so that one alone keeps its logits.
         return torch.cat([*(checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in earlier), of_chunk(*last)])

@@ -23,6 +23,12 @@ def bypassed(model: nn.Module, layer: str) -> bool:
     return name in ("out_proj", "dt_proj") and hasattr(model.get_submodule(parent), "conv1d")
 
 
+def plain_layers(model: nn.Module) -> set[str]:
+    """The names of the linear layers whose weights nothing else reads."""
+    layers = (name for name, layer in model.named_modules() if is_projection(layer))
+    return {name for name in layers if not bypassed(model, name)}
+
+
 def swap_layers(model: nn.Module, dtype: torch.dtype) -> None:
     for parent in list(model.modules()):
         for name, module in parent.named_children():

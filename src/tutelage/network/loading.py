@@ -15,11 +15,11 @@ from tutelage.network import hardware, pages
 from tutelage.network.adapters import Adapter, merge_adapter
 from tutelage.network.base import Network
 from tutelage.network.families import auto_class, is_encoder, is_t5, quiet, vocabulary_tables
-from tutelage.network.layers import bypassed, is_projection
+from tutelage.network.layers import plain_layers
 from tutelage.network.packed import PackedNetwork
 from tutelage.network.plain import PlainNetwork
 from tutelage.network.probe import why_unpackable
-from tutelage.network.quantization import BITS
+from tutelage.network.quantization import BITS, bits_of
 from tutelage.options import ModelOptions
 from tutelage.progress import say
 from tutelage.store.locate import ModelFiles
@@ -27,13 +27,13 @@ from tutelage.store.locate import ModelFiles
 
 class Loader:
     weights_in_memory = False  # whether they are there already, so that loading takes none
+    is_fresh = False
 
     def __init__(self, files: ModelFiles, options: ModelOptions) -> None:
         self.files, self.options = files, options
         self.device = hardware.choose_device(options.device, options.num_gpus)
         self.dtype = hardware.choose_dtype(options.precision, self.device)
-        with self._reading():
-            self.config = AutoConfig.from_pretrained(**self._source(files.base))
+        self.config = self._read_config()
         self._check_kind()
         if self.dtype == torch.float16 and is_t5(self.config):
             raise InputError("T5 models overflow in fp16. Set precision to auto, bf16 or fp32.")
@@ -81,11 +81,18 @@ class Loader:
     def why_unpackable(self) -> str | None:
         return why_unpackable(self.config, self.options.trust_remote_code)
 
-    def network(self, vocabulary_size: int, *, master_weights: bool = False) -> tuple[Network, Adapter | None]:
-        """To train: the model with its adapter merged in, and that adapter. Frozen matrices are in `self.dtype`."""
-        in_fp32 = master_weights or self.dtype == torch.float32
-        model, adapter = self._model(vocabulary_size, in_fp32, 4 if master_weights else self.dtype.itemsize)
-        self._place(model, torch.float32 if master_weights else self.dtype)
+    def network(
+        self, vocabulary_size: int, *, master_weights: bool = False, qat: str | None = None
+    ) -> tuple[Network, Adapter | None]:
+        """To train: the model with its adapter merged in, and that adapter.
+
+        Frozen matrices are in `self.dtype`, unless they are to be quantized, which the engine does from fp32.
+        """
+        kind = torch.float32 if master_weights or qat else self.dtype
+        model, adapter = self._model(vocabulary_size, kind == torch.float32, kind.itemsize)
+        if qat:
+            _check_quantizable(model, qat, "Leave qat out.")
+        self._place(model, kind)
         return self._wrapped(model.requires_grad_(master_weights), bool(self.why_unpackable)), adapter
 
     def sampling_network(self, vocabulary_size: int, padded: bool) -> Network:
@@ -94,9 +101,9 @@ class Loader:
         # An adapter is merged in fp32, so that the sum is rounded once at most.
         model, _ = self._model(vocabulary_size, self.files.is_adapter, bits / 8 if bits else self.dtype.itemsize)
         # A model on the padded path may read a layer's weight itself.
-        replaced = {name for name, layer in model.named_modules() if is_projection(layer) and not bypassed(model, name)}
+        replaced = plain_layers(model)
         if bits:
-            _check_quantizable(model, replaced, self.options.precision)
+            _check_quantizable(model, self.options.precision, "Set precision to auto.")
         elif padded:
             replaced = set()
         self._place(model, self.dtype, {id(model.get_submodule(name).weight) for name in replaced})
@@ -104,12 +111,15 @@ class Loader:
         users = Counter(weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False))
         with pages.reusing_memory(network.device):
             for layer in (layer for name, layer in network.projections.items() if name in replaced):
-                # The head's errors are the logits', so it keeps 8 bits.
-                layer.prepare(network.device, 8 if bits and layer is model.get_output_embeddings() else bits)
+                layer.prepare(network.device, bits_of(layer, model, bits))
                 if network.device.type == "cpu" and users[layer.weight.data_ptr()] == 1 and not self.weights_in_memory:
                     pages.discard(layer.weight)
                 layer.drop_weight(network.device)
         return network
+
+    def _read_config(self) -> Any:
+        with self._reading():
+            return AutoConfig.from_pretrained(**self._source(self.files.base))
 
     def _model(self, vocabulary_size: int, in_fp32: bool, bytes_on_device: float) -> tuple[Any, Adapter | None]:
         stored = 4 if in_fp32 else (self.config.dtype or torch.float32).itemsize * (not self.weights_in_memory)
@@ -187,13 +197,13 @@ class Loader:
             raise InputError(f"{self.files.location} cannot be loaded as a language model: {reason}") from error
 
 
-def _check_quantizable(model: Any, layers: Collection[str], precision: str) -> None:
-    weights = {id(model.get_submodule(name).weight) for name in layers}
+def _check_quantizable(model: Any, precision: str, cure: str) -> None:
+    weights = {id(model.get_submodule(name).weight) for name in plain_layers(model)}
     weights |= {id(layer.weight) for layer in model.modules() if isinstance(layer, torch.nn.Embedding)}
     if 4 * sum(each.numel() for each in model.parameters() if id(each) not in weights) > model.num_parameters():
         raise InputError(
             f"{precision} is for plain linear layers, and much of a {model.config.model_type} model is in others, such "
-            "as experts. Set precision to auto."
+            f"as experts. {cure}"
         )
 
 

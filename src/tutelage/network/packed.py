@@ -16,7 +16,7 @@ from tutelage.network.attention.spans import SpanLayout
 from tutelage.network.base import Network, Reading
 from tutelage.network.cached import CachedDecoder
 from tutelage.network.families import is_t5
-from tutelage.network.forest import Branch, Forest, Run
+from tutelage.network.forest import Branch, Forest, Run, predicting
 from tutelage.network.gated import swap_gating
 from tutelage.network.head import Head
 from tutelage.network.positions import Positions
@@ -44,6 +44,10 @@ class PackedNetwork(Network):
             return config.num_hidden_layers * length * self.dtype.itemsize  # the fused kernel keeps only its mask
         return super().extra_bytes_per_token(length)
 
+    @property
+    def scored_at_once(self) -> int:
+        return self.head.chunk_rows
+
     def footprint(self, branches: Sequence[Branch]) -> int:
         return len(Forest(branches))
 
@@ -51,8 +55,7 @@ class PackedNetwork(Network):
         return branch.order()
 
     def read(self, branches: Sequence[Branch], temperature: float = 1.0) -> Reading:
-        # Nothing from the last scored token on predicts anything.
-        forest = Forest([Branch(branch.tokens[: branch.scored[-1]], branch.source) for branch in branches])
+        forest = Forest(predicting(branches))
         wanted = [path[branch.scored - 1] for path, branch in zip(forest.paths, branches, strict=True)]
         causal = SpanLayout(forest.decoder.spans, True, self.device)
         across = SpanLayout(forest.cross, False, self.device) if forest.cross else None

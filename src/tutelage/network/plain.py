@@ -15,7 +15,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from tutelage.network.base import Network, Reading
 from tutelage.network.families import position_limit, quiet
-from tutelage.network.forest import Branch, Ids
+from tutelage.network.forest import Branch, Ids, predicting
 from tutelage.network.head import logprobs_of
 
 
@@ -54,7 +54,7 @@ class PlainNetwork(Network):
         reached: list[Tensor] = []
         head = self.model.get_output_embeddings()
         with self.arithmetic(), head.register_forward_pre_hook(lambda _, inputs: reached.extend(inputs)):
-            logits = self.model(**self.inputs(branches, "right"), use_cache=False).logits
+            logits = self.model(**self.inputs(predicting(branches), "right"), use_cache=False).logits
         return Reading(logprobs_of(logits[at].float(), self.targets(branches), temperature), reached[0][at])
 
     def inputs(self, branches: Sequence[Branch], side: str) -> dict[str, Tensor]:

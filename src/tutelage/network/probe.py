@@ -16,6 +16,7 @@ from tutelage.network.packed import PackedNetwork
 from tutelage.network.plain import PlainNetwork, rope_depends_on_length
 
 _VOCABULARY, _WINDOW, _MOST_PARAMETERS, _TOLERANCE = 48, 4, 30_000_000, 1e-3
+_POSITIONS = 16  # that the trial needs
 _SIZES = {
     **dict.fromkeys(["hidden_size", "d_model", "n_embd", "word_embed_proj_dim"], 64),
     **dict.fromkeys(["intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"], 96),
@@ -68,6 +69,8 @@ def _shrink(config: Any) -> None:
     sizes: dict[str, Any] = dict(_SIZES)
     if groups := getattr(config, "num_key_value_heads", None):
         sizes["num_key_value_heads"] = 4 if groups == config.num_attention_heads else 2
+    if 0 < (getattr(config, "max_position_embeddings", None) or 0) < _POSITIONS:
+        sizes["max_position_embeddings"] = _POSITIONS
     kinds = list(getattr(config, "layer_types", None) or [])
     depth = max([2, *(kinds.index(kind) + 1 for kind in kinds)])  # deep enough for every kind of layer
     sizes |= {name: min(depth, getattr(config, name, None) or depth) for name in _DEPTHS}

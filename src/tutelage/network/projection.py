@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tutelage.network.products import Product, prepare_product
+from tutelage.network.quantization import as_quantized
 
 # A cheap function, and tensors that are kept anyway, which give a layer's input again so that it need not be kept.
 Remake = tuple[Callable[..., Tensor], tuple[Tensor, ...]]
@@ -35,20 +36,28 @@ class Projection(nn.Module):
         self.dtype = dtype
         self.low_rank: LowRank | None = None
         self.adds_gradient_at_once = False  # where autograd would wait for the weight's other uses
-        self._rounded: Tensor | None = None
+        self.simulated_bits: int | None = None
+        self._rounded: dict[int | None, Tensor] = {}  # by `simulated_bits`
         self.prepared: Product | None = None  # serves wherever no gradient is wanted
         self.has_weight = True
 
-    def forget_derived_weights(self) -> None:
-        self._rounded = self.prepared = None
+    def forget_derived_weights(self, *, of_the_update_only: bool = False) -> None:
+        kept = of_the_update_only and (self.low_rank is None or self._rounded.keys() <= {None})
+        self._rounded, self.prepared = self._rounded if kept else {}, None
 
     @torch.no_grad()
     def prepare(self, device: torch.device, bits: int | None = None) -> None:
-        """Make the copy that sampling multiplies by, with the update merged in fp32."""
+        """Make the copy that sampling multiplies by."""
+        self.prepared = prepare_product(self._merged(device), self.bias, self.dtype, bits)
+
+    @torch.no_grad()
+    def _merged(self, device: torch.device) -> Tensor:
+        """As [outputs, inputs], with the update added in fp32."""
         weight = (self.weight.t() if self.transposed else self.weight).to(device)
         if update := self.low_rank:
-            weight = torch.addmm(weight.float(), update.up, update.down, alpha=update.scale)
-        self.prepared = prepare_product(weight.detach(), self.bias, self.dtype, bits)
+            with torch.autocast(device.type, enabled=False):
+                weight = torch.addmm(weight.float(), update.up, update.down, alpha=update.scale)
+        return weight.detach()
 
     def drop_weight(self, device: torch.device) -> None:
         """Keep only the prepared copy. Some models ask a weight for its type and shape."""
@@ -61,9 +70,11 @@ class Projection(nn.Module):
             outputs = self.prepared(inputs.reshape(-1, self.in_features).to(self.dtype))
             return outputs.view(*inputs.shape[:-1], self.out_features)
         weight = self.weight.t() if self.transposed else self.weight
-        if weight.dtype != self.dtype and self._rounded is None:
-            self._rounded = weight.detach().to(self.dtype)
-        rounded = weight.detach() if self._rounded is None else self._rounded
+        bits = self.simulated_bits
+        if (bits or weight.dtype != self.dtype) and bits not in self._rounded:
+            values = as_quantized(self._merged(weight.device), bits) if bits else weight.detach()
+            self._rounded[bits] = torch.empty_like(weight, dtype=self.dtype).copy_(values)
+        rounded = self._rounded[bits] if bits in self._rounded else weight.detach()
         rows = inputs.reshape(-1, self.in_features).to(self.dtype)
         update = self.low_rank
         if update is None or (update.training and update.dropout):
@@ -77,7 +88,7 @@ class Projection(nn.Module):
 
 
 class _Product(torch.autograd.Function):
-    """Multiplies by `rounded` and gives its gradient to `weight`, the master copy."""
+    """Multiplies by `rounded` and gives its gradient to `weight`, the master copy. A quantized one holds the update."""
 
     @staticmethod
     def forward(
@@ -96,10 +107,11 @@ class _Product(torch.autograd.Function):
         if down is not None and up is not None:
             down, up = down.to(rows.dtype), up.to(rows.dtype)
             narrow = torch.mm(rows, down.t())
-            outputs.addmm_(narrow, up.t(), alpha=scale)
+            if not layer.simulated_bits:
+                outputs.addmm_(narrow, up.t(), alpha=scale)
         ctx.remake, kept = remake or (Tensor.detach, (rows,))
         ctx.save_for_backward(rounded, down, up, narrow, *(kept if ctx.needs_input_grad[1] or down is not None else ()))
-        ctx.scale, ctx.layer = scale, layer
+        ctx.scale, ctx.layer, ctx.is_merged = scale, layer, bool(layer.simulated_bits)
         return outputs
 
     @staticmethod
@@ -116,7 +128,7 @@ class _Product(torch.autograd.Function):
         if down is not None:
             d_narrow = torch.mm(grad, up).mul_(ctx.scale)
             d_down, d_up = torch.mm(rows.t(), d_narrow).t(), torch.mm(grad.t(), narrow).mul_(ctx.scale)
-            if d_rows is not None:
+            if d_rows is not None and not ctx.is_merged:
                 d_rows.addmm_(d_narrow, down)
         return d_rows, d_weight, None, grad.sum(0) if wants_bias else None, d_down, d_up, None, None
 

@@ -38,7 +38,7 @@ class FullTuning:
     def __init__(self, loader: Loader, vocabulary_size: int, options: FinetuneOptions) -> None:
         self._loader, self._dropout, self._vocabulary_size = loader, options.dropout, vocabulary_size
         self._reference: Network | None = None
-        self.network, _ = loader.network(vocabulary_size, master_weights=True)
+        self.network, _ = loader.network(vocabulary_size, master_weights=True, qat=options.quantized_for)
         model = self.network.model
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         note_if_untied(model)
@@ -78,7 +78,7 @@ class LoraTuning:
     """A new adapter over frozen weights. An adapter that those already hold is saved side by side with it."""
 
     def __init__(self, loader: Loader, vocabulary_size: int, options: FinetuneOptions, token_ids: list[int]) -> None:
-        self.network, parent = loader.network(vocabulary_size)
+        self.network, parent = loader.network(vocabulary_size, qat=options.quantized_for)
         self._base, self._rank, self._scale = (
             loader.files.base,
             options.lora_rank,

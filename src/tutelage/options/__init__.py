@@ -6,6 +6,7 @@ from tutelage.options.data import DataOptions
 from tutelage.options.finetune import FinetuneOptions
 from tutelage.options.model import ModelOptions
 from tutelage.options.sampling import BenchmarkOptions, GenerateOptions, InferenceOptions
+from tutelage.options.schedule import ScheduleOptions
 
 __all__ = [
     "BenchmarkOptions",
@@ -15,6 +16,7 @@ __all__ = [
     "InferenceOptions",
     "ModelOptions",
     "Options",
+    "ScheduleOptions",
     "ScoreOptions",
     "takes",
 ]

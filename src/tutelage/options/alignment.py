@@ -8,7 +8,7 @@ from tutelage.options.base import Options
 
 ONLINE_STAGES = ("ppo", "grpo", "rlhf")
 _PPO = ("ppo", "rlhf")
-_TAKEN_BY = {
+TAKEN_BY = {
     **dict.fromkeys(["loss", "sft_weight", "margin"], ("dpo",)),
     "beta": ("dpo", "kto"),
     "undesirable_weight": ("kto",),
@@ -20,7 +20,8 @@ _TAKEN_BY = {
     "grpo_loss": ("grpo",),
     **dict.fromkeys(["reward_base", "ppo_data"], ("rlhf",)),
     "eval_task": ("sft", "dpo", "kto", *ONLINE_STAGES),
-    "dropout": ("sft", "reward", "dpo", "kto"),  # it would part the trained distribution from the sampled one
+    # It would part the trained distribution from the sampled one.
+    "dropout": ("pretrain", "sft", "reward", "dpo", "kto"),
 }
 
 
@@ -95,9 +96,6 @@ class AlignmentOptions(ScoreOptions):
         return not self.ignore_eos and not isinstance(self.max_tokens, tuple)
 
     def _check_alignment(self, stage: str) -> None:
-        for name, stages in _TAKEN_BY.items():
-            if stage not in stages and self.is_changed(name):
-                raise InputError(f"{name} is for the stage {' or '.join(stages)}, not {stage}. Leave it out.")
         self.refuse_overruled(
             {
                 f"loss={self.loss!r}": self.loss != "simpo" and ("margin",),
@@ -106,7 +104,7 @@ class AlignmentOptions(ScoreOptions):
                 "kl_coef=0": self.kl_coef == 0 and ("adaptive_kl",),
             }
         )
-        if stage in _TAKEN_BY["reward"] and self.reward is None:
+        if stage in TAKEN_BY["reward"] and self.reward is None:
             raise InputError(f"{stage} needs a reward: a reward model, a task's name or a function. Give it as reward.")
         if stage == "grpo" and self.n == 1:
             raise InputError("grpo compares the answers to one prompt. Raise n to 2 or more.")

@@ -2,39 +2,37 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from tutelage.errors import InputError
+from tutelage.options import alignment, pretraining
 from tutelage.options.alignment import ONLINE_STAGES, AlignmentOptions
 from tutelage.options.base import Options
+from tutelage.options.pretraining import PretrainingOptions
+from tutelage.options.schedule import ScheduleName, ScheduleOptions
 
-
-class ScheduleOptions(Options):
-    warmup_steps: int | None = Field(None, ge=0)
-    """Steps over which the learning rate rises to lr. By default 5% of the run, and at least 3."""
-    min_lr: float = Field(0.0, ge=0)
-    """The learning rate that a cosine or linear schedule ends at."""
+_NICKNAMES = {"inv_sqrt": "inverse_sqrt", "wsd": "warmup_stable_decay", "reduce_lr_on_plateau": "reduce_on_plateau"}
 
 
 class _RunOptions(Options):
-    stage: Literal["sft", "reward", "dpo", "kto", "ppo", "grpo", "rlhf"] = "sft"
-    """What to train for. sft learns the assistant's turns, reward makes a reward model, and the others align."""
+    stage: Literal["pretrain", "sft", "reward", "dpo", "kto", "ppo", "grpo", "rlhf"] = "sft"
+    """pretrain learns plain text and sft the assistant's turns; reward makes a reward model; the others align."""
     algo: Literal["lora", "full_param"] | None = None
-    """lora (the default) trains a small adapter; full_param trains every weight."""
+    """lora trains a small adapter, and full_param every weight. By default lora, but full_param for pretrain."""
     result_model_name: str | None = None
     """The result's name. By default it is made from the run's identity."""
     epochs: float | None = Field(None, gt=0)
-    """Passes over the data. By default 1, or up to 5 for fewer than 800 rows."""
+    """Passes over the data. By default 1, or up to 5 for fewer than 800 rows outside pretrain."""
     batch_size_multiplier_log2: int = Field(0, ge=-10, le=10)
     """Each step up doubles the default batch size."""
     grad_accu_multiplier_log2: int = Field(-2, ge=-10, le=10)
     """Each step up from -2 also doubles the default batch size."""
     lr: float | None = Field(None, gt=0)
     """The peak learning rate. By default it follows the model's width, the algorithm and the stage."""
-    lr_scheduler_type: Literal["cosine", "linear", "constant"] | None = None
-    """The schedule after warm-up. By default linear."""
+    lr_scheduler_type: ScheduleName | None = None
+    """linear (default), cosine, constant, inverse_sqrt, cyclic_cosine, warmup_stable_decay or reduce_on_plateau."""
     lr_scheduler_kwargs: ScheduleOptions | None = None
-    """warmup_steps and min_lr."""
+    """warmup_steps, min_lr, max_steps, patience and decay_rate."""
     load_best_at_end: bool = True
     """Keep the step that did best in validation, not the last."""
     num_nodes: Literal[1] = 1
@@ -48,7 +46,7 @@ class _RunOptions(Options):
     backend: Literal["auto"] = "auto"
     """How training is run."""
     batch_size: int | None = Field(None, ge=1)
-    """Rows for each step, which in ppo and grpo is a rollout. By default 8 (16 for ppo), rising with the data."""
+    """Rows for each step or rollout, or windows in pretrain. The default rises with the data, from 8 rows."""
     max_steps: int | None = Field(None, ge=1)
     """Steps to take, in place of epochs."""
     max_length: int | None = Field(None, ge=2)
@@ -59,10 +57,12 @@ class _RunOptions(Options):
     """Take the rows in a new order each epoch."""
     eval_data: Any = None
     """Validation rows. By default the data's own valid split, or 5% of its rows."""
-    optimizer: Literal["adamw", "adafactor"] | None = None
-    """By default adamw. adafactor keeps almost no state."""
+    optimizer: Literal["adamw", "adam", "sgd", "adagrad", "lamb", "adafactor", "muon"] | None = None
+    """By default muon for a new model, and adamw for one that has been trained."""
     weight_decay: float = Field(0.0, ge=0)
     """The optimizer's decay, applied to matrices only."""
+    momentum: float | None = Field(None, ge=0, lt=1)
+    """Of sgd and muon, or the first beta of adamw, adam and lamb. By default 0.9."""
     max_grad_norm: float = Field(1.0, ge=0)
     """Clip the gradient to this norm. 0 does not clip."""
     lora_rank: int = Field(16, ge=1, le=4096)
@@ -81,6 +81,10 @@ class _RunOptions(Options):
     """Stop after this many validations in a row without a new best."""
     save_steps: int | None = Field(None, ge=1)
     """Steps between checkpoints. By default one is saved every five minutes."""
+    keep_checkpoints: Literal["last", "best", "all"] = "best"
+    """Which checkpoints stay beside the result. best keeps the last one too."""
+    logging_steps: int | None = Field(None, ge=1)
+    """Steps between lines of the log. By default only pretrain prints them."""
     callbacks: tuple[Callable[[dict[str, Any]], object], ...] = ()
     """Functions that are given each step's row of metrics."""
     output_dir: str | Path | None = None
@@ -91,16 +95,17 @@ class _RunOptions(Options):
     """Replace another model of the same name, once this run has succeeded."""
 
 
-class FinetuneOptions(AlignmentOptions, _RunOptions):
+class FinetuneOptions(AlignmentOptions, PretrainingOptions, _RunOptions):
     # These do not change the trained weights, or enter a run's identity by their content.
     OUTSIDE_IDENTITY: ClassVar = {
         *("result_model_name", "save_checkpoints", "save_steps", "callbacks", "output_dir", "forced_rewrite"),
         *("num_nodes", "backend", "eval_data", "ppo_data", "resume_from", "reward", "reward_base"),
+        *("keep_checkpoints", "logging_steps"),
     }
 
     @property
     def lora(self) -> bool:
-        return self.algo != "full_param"
+        return self.algo == "lora" if self.algo else self.stage != "pretrain"
 
     @property
     def online(self) -> bool:
@@ -113,21 +118,42 @@ class FinetuneOptions(AlignmentOptions, _RunOptions):
     def identity(self) -> dict[str, Any]:
         """Defaults are left out, so that an option added later does not make old runs strangers."""
         given = self.model_dump(mode="json", exclude=self.OUTSIDE_IDENTITY, exclude_defaults=True)
-        if given.get("optimizer") == "adamw":
+        if given.get("optimizer") == "adamw" and self.stage != "pretrain":
             del given["optimizer"]
-        return given | {"algo": self.algo or "lora"}
+        return given | {"algo": "lora" if self.lora else "full_param"}
+
+    @property
+    def needs_validation(self) -> str | None:
+        """The option that does."""
+        if self.lr_scheduler_type == "reduce_on_plateau":
+            return "lr_scheduler_type"
+        return next((name for name in ("eval_task", "eval_steps", "patience") if getattr(self, name)), None)
+
+    @field_validator("lr_scheduler_type", mode="before")
+    @classmethod
+    def _full_name(cls, given: Any) -> Any:
+        return _NICKNAMES.get(given, given) if isinstance(given, str) else given
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
+        for name, stages in (alignment.TAKEN_BY | pretraining.TAKEN_BY).items():
+            if self.stage not in stages and self.is_changed(name):
+                raise InputError(f"{name} is for the stage {' or '.join(stages)}, not {self.stage}. Leave it out.")
+        if self.stage == "pretrain" and self.max_length:
+            raise InputError("pretrain cuts its text into windows. Give their length as seq_len, not max_length.")
+        if self.qat_start and not self.quantized_for:
+            raise InputError("qat_start needs a precision to train for. Set qat to int8 or int4.")
         overruled = {
             "algo='full_param'": not self.lora and ("lora_rank", "lora_alpha", "lora_targets"),
-            "perform_eval=False": not self.perform_eval and ("eval_data", "eval_task", "eval_steps", "patience"),
-            "save_checkpoints=False": not self.save_checkpoints and ("save_steps",),
+            "perform_eval=False": not self.perform_eval and (self.needs_validation or "eval_data",),
+            "save_checkpoints=False": not self.save_checkpoints and ("save_steps", "keep_checkpoints"),
+            f"optimizer={self.optimizer!r}": self.optimizer in ("adagrad", "adafactor") and ("momentum",),
             "batch_size": self.batch_size and ("batch_size_multiplier_log2", "grad_accu_multiplier_log2"),
             "max_steps": self.max_steps and ("epochs",),
         }
         self.refuse_overruled(overruled)
         self._check_alignment(self.stage)
-        if self.lr_scheduler_type == "constant" and self.schedule.min_lr:
-            raise InputError("min_lr would have no effect on a constant schedule. Choose cosine or linear.")
+        self.schedule.check_against(self.lr_scheduler_type or "linear")
+        if self.lora and self.dropout and self.quantized_for:
+            raise InputError("qat merges the adapter into the weights, where it has no dropout. Leave one of them out.")
         return self

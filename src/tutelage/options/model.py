@@ -16,7 +16,7 @@ class ModelOptions(Options):
     template_type: str | Path = "auto"
     """auto, alpaca, chatml, llama3, mistral, plain, or a Jinja file."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8", "int4"] = "auto"
-    """auto is bf16 where the hardware has it, else fp32. fp16, int8 and int4 are for sampling only."""
+    """auto is bf16 where the hardware has it, else fp32. int8 and int4 are for sampling only."""
     device: str = "auto"
     """cpu, cuda, cuda:N or mps. auto takes an accelerator if there is one."""
     revision: str | None = None

@@ -4,6 +4,7 @@ from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from tutelage.errors import InputError
 from tutelage.options.base import Options
+from tutelage.options.pretraining import CorpusOptions
 
 _SCHEMA_KEYS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
@@ -103,8 +104,17 @@ class InferenceOptions(_OverRows):
     """Replace other rows that are saved under the same name."""
 
 
-class BenchmarkOptions(_OverRows):
+class BenchmarkOptions(CorpusOptions, _OverRows):
     truncate: bool = True
     """Cut the middle out of a prompt that is too long, and count it."""
     prompt: str | None = None
     """A column or a template to take the prompts from, in place of the data's own."""
+    window: int | None = Field(None, ge=1)
+    """The tokens that perplexity reads at once. By default the model's seq_len, or its context up to 1,024."""
+    stride: int | None = Field(None, ge=1)
+    """How far that window moves. By default half of it."""
+
+    def check_against(self, task: str) -> None:
+        for_text, for_both = {"window", "stride", "document_separator"}, {"start", "end", "backend"}
+        unused = type(self).model_fields.keys() - for_text - for_both if task == "perplexity" else for_text
+        self.refuse_overruled({f"the task {task}": sorted(unused)})

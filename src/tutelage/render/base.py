@@ -13,6 +13,7 @@ from tutelage.render.codec import Codec, add_tokens
 from tutelage.render.kinds import BUILT_IN, CONTROL_TOKENS, packaged, template_source
 from tutelage.render.messages import Chat, Message, Tools, number_calls, prepared, protected
 from tutelage.render.reading import AnswerReader
+from tutelage.render.running import RunningText
 from tutelage.render.template import ANSWER, FOLLOW_UP, QUESTION, REASONED, SYSTEM, TOOLS, Template, tool_chat
 
 
@@ -57,6 +58,14 @@ class ChatFormat:
 
     def reads(self, variable: str) -> bool:
         return variable in self._source
+
+    def running_text(self) -> RunningText:
+        if self._decoder_prefix is not None:
+            raise InputError(
+                "An encoder-decoder model cannot learn or score a text on its own. Give prompts and answers, or "
+                "choose a decoder-only model."
+            )
+        return RunningText(self._codec, self.tokenizer.bos_token_id, self._known_stops[0])
 
     def keeps_line_breaks(self) -> bool:
         return "\n" in self._codec.decode(self._codec.encode("a\nb"))

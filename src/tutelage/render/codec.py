@@ -16,6 +16,7 @@ BREAK = "\udbfe"
 # These never end a turn, and data often spells them out in order to get the real tokens.
 MARKUP = re.compile(r"</?(think|tool_call|tool_response)>")
 CACHED_CHARACTERS = 1 << 20
+_ANCHOR = "0"  # few tokenizers join a digit to what follows it
 
 
 class Codec:
@@ -57,6 +58,28 @@ class Codec:
             ids += self._continue(before[-1:], piece)
             before = piece
         return ids
+
+    def encode_pieces(self, pieces: Sequence[tuple[str, bool]]) -> list[list[int] | None]:
+        """Users' texts in parallel, each with whether it opens a document. None where `encode_piece` has to do it."""
+        if self._backend is None:
+            return [None] * len(pieces)
+        self._reset_backend()
+        try:
+            texts = [text if opens else _ANCHOR + text for text, opens in pieces]
+            found = [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        except (TypeError, UnicodeEncodeError):
+            return [None] * len(pieces)
+        controls = self.special_ids
+        if type(self._backend.model).__name__ == "WordLevel":  # there, "<unk>" in a corpus stands for a rare word
+            controls = controls - {self._tokenizer.unk_token_id}
+        anchors = ([] if opens else self._encode_anchor(_ANCHOR) for _, opens in pieces)
+        return [
+            ids[len(anchor) :] if ids[: len(anchor)] == anchor and controls.isdisjoint(ids) else None
+            for ids, anchor in zip(found, anchors, strict=True)
+        ]
+
+    def encode_piece(self, text: str, opens: bool) -> list[int]:
+        return self.encode(self.protect(text)) if opens else self._continue(_ANCHOR, self.protect(text))
 
     def with_usual_tokens(self, ids: list[int]) -> list[int]:
         """Add what the tokenizer puts around any text, unless it is there already."""

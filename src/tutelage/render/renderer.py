@@ -85,12 +85,10 @@ class Renderer(ChatFormat):
 
     def text(self, text: str) -> Rendered:
         """All of a user's text as targets, behind a token from which the first is predicted."""
-        if self._decoder_prefix is not None:
-            raise InputError("An encoder-decoder model cannot score a text on its own. Give a prompt and an answer.")
-        if not (ids := self._codec.encode(self._codec.protect(text))):
+        start = self.running_text().start
+        if not (ids := self._codec.encode_piece(text, opens=True)):
             raise InputError("The text is empty.")
-        bos = self.tokenizer.bos_token_id
-        rendered = self._start(self._codec.usual_prefix[:] or [self._known_stops[0] if bos is None else bos], False)
+        rendered = self._start(start[:], False)
         rendered.raw = True
         return self._with_targets(rendered, ids)
 

@@ -31,9 +31,12 @@ class Kto(ReferencedStage):
         self._limit = self.options.max_length or position_limit(self.network.model.config)
         self._reference_point = 0.0
 
-    def versions_of(self, examples: Examples, row: int) -> list[list[Branch]]:
-        own, strangers = (examples.branches([at % len(examples)]) for at in (row, row + len(examples) // 2))
-        return [own, [self._mismatched(branch, strangers[at % len(strangers)]) for at, branch in enumerate(own)]]
+    def version_of(self, examples: Examples, row: int, version: int) -> list[Branch]:
+        own = examples.branches([row])
+        if not version:
+            return own
+        strangers = examples.branches([(row + len(examples) // 2) % len(examples)])
+        return [self._mismatched(branch, strangers[at % len(strangers)]) for at, branch in enumerate(own)]
 
     def update_of(self, examples: Examples, rows: Sequence[int]) -> Update:
         network, mismatched = self.network, [answer for row in rows for answer in self.answers(examples, row, 1)]

@@ -55,7 +55,7 @@ def tokens_in(rollouts: Sequence[Rollout]) -> int:
 
 
 class OnlineStage(Stage):
-    criterion, shown = "eval_reward", "reward"
+    criterion, criterion_rises, shown = "eval_reward", True, "reward"
     policy_measures = ("clip_fraction", "change", "sampler_gap")
     default_n: int
     default_kl_coef: float

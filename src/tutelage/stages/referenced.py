@@ -30,8 +30,8 @@ class ReferencedStage(RowStage):
     needs_reference = True
     versions = 1  # of each answer that have a reference
 
-    def versions_of(self, examples: Examples, row: int) -> list[list[Branch]]:
-        return [examples.branches([row])]
+    def version_of(self, examples: Examples, row: int, version: int) -> list[Branch]:
+        return examples.branches([row])
 
     def state(self) -> dict[str, Tensor]:
         return self._references
@@ -46,7 +46,7 @@ class ReferencedStage(RowStage):
             self.network.free_sampling_memory()
 
     def answers(self, examples: Examples, row: int, version: int = 0) -> list[Answer]:
-        branches, place = self.versions_of(examples, row)[version], examples.place(row)
+        branches, place = self.version_of(examples, row, version), examples.place(row)
         known = self._table(examples)[place, version].tolist() if self.needs_reference else [0.0] * len(branches)
         return [
             Answer(branch.tokens, branch.source, branch.scored, reference, bool(good))
@@ -64,7 +64,10 @@ class ReferencedStage(RowStage):
         rows = sorted(row for row in rows if table[examples.place(row)].isnan().any())
         with Progress("Scoring with the starting model", len(rows)) as progress:
             for start in range(0, len(rows), _ROWS_AT_ONCE):
-                own = {row: self.versions_of(examples, row) for row in rows[start : start + _ROWS_AT_ONCE]}
+                own = {
+                    row: [self.version_of(examples, row, version) for version in range(self.versions)]
+                    for row in rows[start : start + _ROWS_AT_ONCE]
+                }
                 branches = [branch for versions in own.values() for each in versions for branch in each]
                 with network.sampling():
                     found = torch.stack(network.in_parts(branches, lambda part: totals(network, part).cpu()))

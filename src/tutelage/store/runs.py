@@ -107,16 +107,16 @@ class Run:
         with writing(self.folder / log), (self.folder / log).open("a", encoding="utf-8") as file:
             file.write(json.dumps(row) + "\n")
 
-    def prune(self, latest: int, best: int | None) -> None:
+    def prune(self, latest: int, best: int | None, keep_all: bool = False) -> None:
         for step in checkpoint_steps(self.folder):
             folder = checkpoint_folder(self.folder, step)
             if step != latest:
                 (folder / OPTIMIZER).unlink(missing_ok=True)
-                if step != best:
+                if step != best and not keep_all:
                     shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}")))
 
-    def publish(self, step: int, manifest: Mapping[str, Any], keep_checkpoints: bool) -> None:
-        """Make the checkpoint of `step` the result."""
+    def publish(self, step: int, manifest: Mapping[str, Any], kept: str | None) -> None:
+        """Make the checkpoint of `step` the result. `kept` is which checkpoints stay: last, best, all or none."""
         with writing(self.result):
             for file in checkpoint_folder(self.folder, step).iterdir():
                 if file.is_file() and file.name not in (OPTIMIZER, STATE, STAGE_STATE, MANIFEST):
@@ -129,8 +129,10 @@ class Run:
                 self.result.rename(self._replaced)
             self.folder.rename(self.result)
             shutil.rmtree(self._replaced, ignore_errors=True)
-            if not keep_checkpoints:
+            if kept is None:
                 shutil.rmtree(self.result / "checkpoints")
+            for earlier in checkpoint_steps(self.result)[:-1] if kept == "last" else ():
+                shutil.rmtree(checkpoint_folder(self.result, earlier))
 
     def _is_this_run(self, folder: Path) -> bool:
         return read_manifest(folder).get("identity") == self._identity

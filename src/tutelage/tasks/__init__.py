@@ -13,10 +13,11 @@ _TASKS = {task.name: task for task in (ROUGE, EXACT_MATCH)}
 REWARDS = _TASKS | {MATHS.name: MATHS}
 
 
-def get_task(name: str) -> Task:
-    """The built-in task of that name."""
+def get_task(name: str, others: tuple[str, ...] = ()) -> Task:
+    """The built-in task of that name. A message also offers the `others` that the caller takes."""
+    names = [*_TASKS, *others]
     if not isinstance(name, str):
-        raise InputError(f"The task comes first, as a name: {' or '.join(_TASKS)}. Got {name!r:.60}.")
+        raise InputError(f"The task comes first, as a name: {' or '.join(names)}. Got {name!r:.60}.")
     if name not in _TASKS:
-        raise InputError(f"There is no task {name!r}.{did_you_mean(name, _TASKS)} The tasks are: {', '.join(_TASKS)}.")
+        raise InputError(f"There is no task {name!r}.{did_you_mean(name, names)} The tasks are: {', '.join(names)}.")
     return _TASKS[name]

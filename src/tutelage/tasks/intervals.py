@@ -1,7 +1,7 @@
-"""95% confidence intervals for a mean of scores from 0 to 1. They are closed forms, so they never vary between runs."""
+"""95% confidence intervals. They are closed forms, so they never vary between runs."""
 
 from collections.abc import Sequence
-from math import sqrt
+from math import inf, sqrt
 from statistics import NormalDist, fmean, stdev
 
 _Z = NormalDist().inv_cdf(0.975)
@@ -9,7 +9,7 @@ _STUDENT_T = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776}  # by degrees of freedom,
 
 
 def confidence_interval(scores: Sequence[float]) -> tuple[float, float]:
-    """Wilson's interval for scores of 0 and 1, Student's for others."""
+    """For a mean of scores from 0 to 1: Wilson's interval if they are all 0 or 1, else Student's."""
     mean, count, distinct = fmean(scores), len(scores), set(scores)
     # Equal scores show no spread. Wilson's assumes the widest possible, where Student's would claim certainty.
     if distinct <= {0, 1} or len(distinct) == 1:
@@ -19,6 +19,16 @@ def confidence_interval(scores: Sequence[float]) -> tuple[float, float]:
         centre, radius = mean, _student_t(count - 1) * stdev(scores) / sqrt(count)
     # Rounding must not leave the mean outside.
     return max(0.0, min(centre - radius, mean)), min(1.0, max(centre + radius, mean))
+
+
+def ratio_interval(sums: Sequence[float], counts: Sequence[int]) -> tuple[float, float]:
+    """For the mean of values from 0 up, which come in independent groups. One group bounds nothing."""
+    if len(sums) < 2:
+        return 0.0, inf
+    mean = sum(sums) / sum(counts)
+    spread = stdev(total - mean * count for total, count in zip(sums, counts, strict=True))
+    radius = _student_t(len(sums) - 1) * spread * sqrt(len(sums)) / sum(counts)
+    return max(0.0, mean - radius), mean + radius
 
 
 def _student_t(freedom: int) -> float:

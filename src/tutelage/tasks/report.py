@@ -1,6 +1,6 @@
 """Grading rows that hold answers, and showing the result."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
@@ -8,6 +8,8 @@ from tutelage.errors import InputError
 from tutelage.progress import counted
 from tutelage.tasks.intervals import confidence_interval
 from tutelage.tasks.task import Task
+
+_UNBOUNDED = 1e100
 
 
 @dataclass(frozen=True, repr=False)
@@ -20,6 +22,7 @@ class Report:
     rows: list[dict[str, Any]]  # each with its `score`, the task's headline metric
     cut_off: int = 0  # answers that reached max_tokens
     truncated: int = 0  # prompts that were cut to fit
+    settings: dict[str, Any] = field(default_factory=dict)  # that were worked out for the task
 
     def to_dict(self) -> dict[str, Any]:
         """A summary for JSON, with the `count` of rows in place of the rows."""
@@ -27,9 +30,12 @@ class Report:
             "task": self.task,
             "count": len(self.rows),
             "metrics": dict(self.metrics),
-            "intervals": {metric: list(bounds) for metric, bounds in self.intervals.items()},
+            "intervals": {
+                metric: [low, high if high < _UNBOUNDED else None] for metric, (low, high) in self.intervals.items()
+            },
             "cut_off": self.cut_off,
             "truncated": self.truncated,
+            **self.settings,
         }
 
     def __str__(self) -> str:
@@ -37,7 +43,10 @@ class Report:
         lines = [f"{self.task} on {counted(len(self.rows), 'row')}", f"{'metric':{width}}  score  95% interval"]
         for metric, value in self.metrics.items():
             low, high = self.intervals[metric]
-            lines.append(f"{metric:{width}}  {value:.3f}  {low:.3f} to {high:.3f}")
+            bounds = f"{low:.3f} to {high:.3f}" if high < _UNBOUNDED else "too little to tell"
+            lines.append(f"{metric:{width}}  {value:.3f}  {bounds}")
+        if self.settings:
+            lines.append(", ".join(f"{name} {value}" for name, value in self.settings.items()))
         if self.cut_off:
             lines.append(f"{counted(self.cut_off, 'answer')} cut off at max_tokens")
         if self.truncated:

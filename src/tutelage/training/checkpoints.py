@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from tutelage.files import atomic, writing
 from tutelage.network.tuning import Tuning
+from tutelage.options import FinetuneOptions
 from tutelage.store.locate import checkpoint_folder
 from tutelage.store.manifest import read_json, write_json
 from tutelage.store.runs import OPTIMIZER, STAGE_STATE, STATE, Run
@@ -26,12 +27,16 @@ class State:
     best: dict[str, float] | None = None
     best_step: int | None = None
     stale_validations: int = 0
+    plateaus: int = 0
+    loss_scale: float = 1
 
 
 class Checkpoints:
-    def __init__(self, run: Run, tuning: Tuning, describe: Callable[[Path, int], None], resumable: bool) -> None:
+    def __init__(
+        self, run: Run, tuning: Tuning, describe: Callable[[Path, int], None], options: FinetuneOptions
+    ) -> None:
         """`describe` adds the tokenizer and the manifest to a folder of weights."""
-        self.run, self.resumable = run, resumable
+        self.run, self.resumable, self._keeps_all = run, options.save_checkpoints, options.keep_checkpoints == "all"
         self._tuning, self._describe = tuning, describe
 
     def save(self, state: State, optimizer: Optimizer, stage: Stage) -> None:
@@ -48,7 +53,7 @@ class Checkpoints:
                 if own := stage.state():
                     save_file(own, scratch / STAGE_STATE)
         with writing(folder):
-            self.run.prune(state.step, state.best_step)
+            self.run.prune(state.step, state.best_step, self._keeps_all)
 
     def restore(self, step: int, optimizer: Optimizer, stage: Stage) -> State:
         folder = checkpoint_folder(self.run.folder, step)

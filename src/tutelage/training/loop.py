@@ -2,28 +2,32 @@
 
 import math
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 import torch
 
 from tutelage.errors import RewardError, RunError
+from tutelage.network.quantization import BITS
 from tutelage.network.tuning import Tuning
 from tutelage.options import FinetuneOptions
 from tutelage.progress import Progress, say
 from tutelage.store.runs import resumable_step
 from tutelage.training.checkpoints import Checkpoints, State
-from tutelage.training.memory import MemoryPlan, footprint
+from tutelage.training.log import Log
+from tutelage.training.memory import MemoryPlan
 from tutelage.training.optimizer import Optimizer
+from tutelage.training.passes import Mixture, Passes
 from tutelage.training.settings import Settings
-from tutelage.training.stage import Metrics, Stage, Unit, Update
+from tutelage.training.stage import Metrics, Stage, Update
 
 _SECONDS_BETWEEN_CHECKPOINTS = 300
 _RECENT_STEPS = 5
+_QUANTIZED_SHARE = 0.2  # of the loss, with mixed_qat
+_FIRST_LOSS_SCALE, _MOST_LOSS_SCALE, _STEPS_TO_RAISE_SCALE = 2.0**16, 2.0**24, 500
 
 
 @dataclass
@@ -32,6 +36,7 @@ class Validation:
 
     metric: str
     merit: Callable[[Metrics], float]
+    rises: bool  # whether more of `metric` is better
     benchmark: Callable[[], dict[str, float]] | None = None
 
     def improves(self, new: Metrics, old: Metrics | None) -> bool:
@@ -39,6 +44,9 @@ class Validation:
             return scores[self.metric] if self.benchmark else 0, self.merit(scores)
 
         return old is None or rank(new) > rank(old)
+
+    def shows_gain(self, new: Metrics, old: Metrics) -> bool:
+        return (self.rises and new[self.metric] > old[self.metric]) or self.improves(new, old)
 
 
 @dataclass
@@ -53,9 +61,12 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._network = self.tuning.network
-        heads = {name: (head, lr / self.settings.lr) for name, (head, lr) in self.stage.heads().items()}
-        self._optimizer = Optimizer(self._network.trainable(), heads, self.options)
-        self._state = State()
+        heads = {name: (head, lr / self.settings.schedule.lr) for name, (head, lr) in self.stage.heads().items()}
+        self._optimizer = Optimizer(self._network, heads, self.settings.optimizer, self.options)
+        self._passes = Passes(self._network, self.stage, self._optimizer, self.memory)
+        self._bits = BITS.get(self.options.quantized_for or "")
+        self._scales_loss = self._network.dtype == torch.float16
+        self._state = State(loss_scale=_FIRST_LOSS_SCALE if self._scales_loss else 1)
         self._between_steps = True  # whether the weights are those of `_state.step`
 
     def run(self, resumed_step: int | None, extended_step: int | None) -> State:
@@ -84,9 +95,11 @@ class Loop:
     def _train(self) -> None:
         state, options, last_saved = self._state, self.options, time.monotonic()
         recent: deque[float] = deque(maxlen=_RECENT_STEPS)
-        with Progress("Training", self.settings.steps, state.step) as progress:
+        log = Log(self.settings)
+        with Progress("Training", self.settings.steps, state.step, lines=not self.settings.logging_steps) as progress:
             while state.step < self.settings.steps and state.stale_validations < (options.patience or math.inf):
                 row = self._step()
+                log.add(row)
                 due = state.step % self.settings.eval_steps == 0 or state.step == self.settings.steps
                 if self.validation and due:
                     row |= self._keep_score(self.validation)
@@ -104,22 +117,21 @@ class Loop:
                     callback(dict(row))
 
     def _step(self) -> Metrics:
-        state, started, lr = self._state, time.perf_counter(), self.settings.lr_at(self._state.step)
+        state, started = self._state, time.perf_counter()
+        lr = self.settings.schedule.lr_at(state.step, state.plateaus)
         torch.manual_seed(int(np.random.SeedSequence([self.options.seed, state.step]).generate_state(1)[0]))
         norms, tokens = [], 0
 
         def learn(update: Update) -> Metrics:
             nonlocal tokens
-            self.tuning.set_dropout(True)
-            terms, computed = self._accumulate(update)
-            self.tuning.set_dropout(False)
+            terms, computed, norm = self._gradient(update)
             tokens += computed
             if not update.is_wanted(terms):
                 self._optimizer.drop_gradients()
                 return terms
-            norms.append(self._optimizer.clip())
+            norms.append(norm)
             self._between_steps = False
-            self._check_progress(terms["loss"], norms[-1])
+            self._check_progress(terms["loss"], norm)
             self._optimizer.step(lr)
             self._network.weights_changed()
             return terms
@@ -127,40 +139,39 @@ class Loop:
         metrics = self.stage.step(state.step, learn)
         self._between_steps = False
         state.step += 1
+        if self._scales_loss and state.step % _STEPS_TO_RAISE_SCALE == 0:
+            state.loss_scale = min(2 * state.loss_scale, _MOST_LOSS_SCALE)
+        tokens, seconds = metrics.pop("tokens", tokens), time.perf_counter() - started
         return {
             "step": state.step,
             "epoch": round(state.step / self.settings.steps_per_epoch, 4),
+            "batch": (state.step - 1) % self.settings.steps_per_epoch + 1,
             **metrics,
+            **({"loss_scale": state.loss_scale} if self._scales_loss else {}),
             "lr": lr,
             "grad_norm": fmean(norms or [0]),
             "tokens": tokens,
-            "tokens_per_second": round(tokens / (time.perf_counter() - started), 1),
+            "tokens_per_second": round(tokens / seconds, 1),
+            "ms_per_batch": round(1000 * seconds, 1),
         }
 
-    def _accumulate(self, update: Update) -> tuple[Metrics, int]:
-        """The loss and its terms, and the tokens computed. Counts are the update's: micro-batches change nothing."""
+    def _gradient(self, update: Update) -> tuple[Metrics, int, float]:
+        """The terms, the tokens and the gradient's norm. Where fp16 overflows, it is taken again at a lower scale."""
+        state = self._state
         while True:
-            means: dict[str, Any] = defaultdict(float)
-            tokens = 0
-            for units in self.memory.micro_batches(self._network, update.units):
-                try:
-                    shares = self._pass(units, update)
-                except torch.OutOfMemoryError:
-                    self._optimizer.drop_gradients()  # the failed pass may have added to some
-                    self.memory = self.memory.tightened(self._network, units)
-                    break
-                for name, share in shares.items():
-                    means[name] += share
-                tokens += footprint(self._network, units)
-            else:
-                return {name: float(mean) for name, mean in means.items()}, tokens
+            self.tuning.set_dropout(True)
+            terms, tokens = self._passes.run(update, self._mixture(), state.loss_scale)
+            self.tuning.set_dropout(False)
+            norm = self._optimizer.clip(state.loss_scale)
+            if math.isfinite(norm) or not math.isfinite(terms["loss"]) or state.loss_scale == 1:
+                return terms, tokens, norm
+            self._optimizer.drop_gradients()
+            state.loss_scale /= 2
 
-    def _pass(self, units: Sequence[Unit], update: Update) -> dict[str, torch.Tensor]:
-        shares = {name: total / update.counts[name] for name, total in self.stage.sums(self._network, units).items()}
-        loss = torch.stack([weight * shares[name] for name, weight in update.weights.items() if weight]).sum()
-        if torch.is_grad_enabled():
-            loss.backward()
-        return {name: share.detach() for name, share in {"loss": loss, **(shares if len(shares) > 1 else {})}.items()}
+    def _mixture(self) -> Mixture:
+        if not self._bits or self._state.step < int(self.options.qat_start * self.settings.steps):
+            return {None: 1}
+        return {None: 1 - _QUANTIZED_SHARE, self._bits: _QUANTIZED_SHARE} if self.options.mixed_qat else {self._bits: 1}
 
     def _check_progress(self, loss: float, norm: float) -> None:
         """A run has diverged if its loss leaps far above both guessing and its own start, or stays above them."""
@@ -172,14 +183,14 @@ class Loop:
             raise self._diverged(f"the loss is {loss:.3g}, from {state.first_loss:.3g} at the start")
 
     def _diverged(self, symptom: str) -> RunError:
-        cure, folder = f"Try a lower lr than {self.settings.lr:g}", self.checkpoints.run.folder
+        cure, folder = f"Try a lower lr than {self.settings.schedule.lr:g}", self.checkpoints.run.folder
         if resumable_step(folder) is not None:
             cure += f", under another name or with forced_rewrite. The last checkpoint is kept in {folder}"
         return RunError(f"Training diverged after step {self._state.step}: {symptom}. {cure}.")
 
     @torch.no_grad()
     def _validate(self, validation: Validation) -> dict[str, float]:
-        scores = self.stage.validate(lambda update: self._accumulate(update)[0])
+        scores = self.stage.validate(lambda update: self._passes.run(update, {self._bits: 1})[0])
         if name := next((name for name, value in scores.items() if not math.isfinite(value)), None):
             raise self._diverged(f"the validation {name} is {scores[name]}")
         scores |= validation.benchmark() if validation.benchmark else {}
@@ -192,5 +203,6 @@ class Loop:
         if validation.improves(scores, state.best):
             state.best, state.stale_validations = scores, 0
             state.best_step = state.step if self.options.load_best_at_end else None
+        state.plateaus += self.settings.schedule.is_plateau(state.step, state.stale_validations)
         say(f"Step {state.step}: " + ", ".join(f"{name} {value:.4f}" for name, value in scores.items()))
         return scores

@@ -11,15 +11,16 @@ from torch import Tensor
 from tutelage.errors import RunError
 from tutelage.network import hardware
 from tutelage.network.base import Network
+from tutelage.network.families import position_limit
 from tutelage.network.forest import Branch
 from tutelage.network.parts import cut
-from tutelage.training.stage import Unit
+from tutelage.training.stage import Stage, Unit
 
 _USABLE = 0.8  # the rest covers fragmentation and a layer's temporaries
 _CPU_BYTES, _CPU_TOKENS = 420 << 20, (448, 2048)  # a CPU gains nothing from larger passes
 _ACCELERATOR_TOKENS = 32768
 _CURE = "Lower max_length, or use algo='lora' or a smaller model."
-_TRIAL_LENGTHS = (4, 12)
+_TRIAL_LENGTH = 12
 
 
 def footprint(network: Network, units: Sequence[Unit]) -> int:
@@ -47,13 +48,14 @@ class MemoryPlan:
         return replace(self, recompute=True)
 
 
-def plan_memory(network: Network, longest_unit: int) -> MemoryPlan:
+def plan_memory(network: Network, stage: Stage, quantized: bool) -> MemoryPlan:
     """Recomputes activations only where one unit would not fit otherwise."""
-    device = network.device
+    device, longest_unit = network.device, stage.longest_unit
     trained = [parameter.numel() for parameter in network.trainable().values()]
     rounded = 0 if network.dtype == torch.float32 else 2 * sum(trained)
+    rounded += network.dtype.itemsize * network.model.num_parameters() * quantized
     # Gradients and Adam's two moments, one gradient on its way to being summed, and a chunk of logits with its own.
-    fixed = 12 * sum(trained) + rounded + 4 * max(trained) + 12 * hardware.SIZES[device.type].logits
+    fixed = 12 * sum(trained) + rounded + 4 * max(trained) + 16 * hardware.SIZES[device.type].logits
     room = hardware.free_memory(device) * _USABLE - fixed
 
     config = network.model.config.get_text_config()
@@ -67,6 +69,8 @@ def plan_memory(network: Network, longest_unit: int) -> MemoryPlan:
         hardware.check_fits(needed, device, f"Training on an example of {longest_unit:,} tokens", _CURE)
     most = max(longest_unit, int(room // per_token))
     preferred = int(np.clip(_CPU_BYTES // per_token, *_CPU_TOKENS)) if device.type == "cpu" else _ACCELERATOR_TOKENS
+    if stage.scores_every_token and device.type == "cpu":
+        preferred = min(preferred, max(_CPU_TOKENS[0], network.scored_at_once * 4 // 5))  # a part may be a quarter over
     return MemoryPlan(min(preferred, most), most, recompute)
 
 
@@ -83,5 +87,6 @@ def _saved_bytes_per_token(network: Network) -> int:
             network.outputs([branch])
         return sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
 
-    short, long = map(network.trial_branch, _TRIAL_LENGTHS)
+    longest = min(_TRIAL_LENGTH, position_limit(network.model.config) or _TRIAL_LENGTH)
+    short, long = map(network.trial_branch, (max(2, longest // 3), max(3, longest)))
     return max(1, (saved_bytes(long) - saved_bytes(short)) // (network.footprint([long]) - network.footprint([short])))

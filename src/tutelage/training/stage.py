@@ -30,8 +30,9 @@ Work = Callable[[Update], Metrics]  # gives the terms and `loss`
 class Stage(ABC):
     longest_unit: int  # in tokens
     hopeless_loss = math.inf  # no better than guessing
-    criterion = "eval_loss"  # by which the result is reported
+    criterion, criterion_rises = "eval_loss", False  # by which the result is reported
     shown = "loss"  # beside the progress
+    scores_every_token = False
 
     def merit(self, scores: Metrics) -> float:
         """Of a validation; the best step has the most."""

@@ -79,7 +79,7 @@ class Model:
     @takes(ModelOptions)
     def from_config(cls, config: Any, model_name: str, *, options: ModelOptions) -> "Model":
         """A new model to pretrain, from a transformers configuration, a dict with `model_type` or a JSON file."""
-        from tutelage.network.fresh import read_config
+        from tutelage.network.configs import read_config
 
         if not isinstance(model_name, str) or not model_name:
             raise InputError(f"model_name must be a text, not {model_name!r:.60}.")

@@ -225,8 +225,17 @@ def test_the_file_names_of_wikitext_and_one_billion_word():
     assert found == [[["a"], ["b"], ["c"]], [["a", "a2"], ["b"], ["c"]]]
 
 
+def test_a_folder_reads_a_compressed_copy_once_and_takes_no_title_for_a_split():
+    folder_of(emma="a", dracula="b", ulysses="c")
+    Path("corpus/emma.txt.gz").write_bytes(gzip.compress(b"a"))
+    assert documents("corpus") == ["b", "a", "c"]
+    folder_of(**{"the-great-train-robbery": "d", "turing-test": "e"})
+    with pytest.raises(InputError, match="sub-folder named train"):
+        Data("corpus")
+
+
 def test_lines_that_stay_neighbours_stay_one_document():
-    Path("a.txt").write_text("a\n\nb\nc\nd\n")
+    Path("a.txt").write_text("a\n \nb\nc\nd\n")
     data = Data("a.txt")
     assert documents(data[:3]) == ["a\n\nb\nc\n"]
     assert documents(data.transform(lambda row: row if row["text"] != "c" else None)) == ["a\n\nb\n", "d\n"]
@@ -243,7 +252,7 @@ def test_lines_that_stay_neighbours_stay_one_document():
 def test_pieces_are_bounded_and_join_to_the_documents(text, separator):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(corpus, "PIECE", 4)
-        pieces = list(corpus._pieces([text], "file", separator))
+        pieces = list(corpus.Corpus("data", None, {}, None, separator)._pieces([text], "file"))
     joined = "".join("\0" * piece.opens + piece.text for piece in pieces).split("\0")[1:]
     expected = [each for each in (text.split(separator) if separator else [text]) if each.strip()]
     assert [each.lstrip() for each in joined] == [each.lstrip() for each in expected]
@@ -268,7 +277,8 @@ def test_a_word_vocabulary_keeps_the_commonest_words_and_wikitexts_unknown():
     tokenizer = vocabularies.train_tokenizer("word", 5, ["<unk> b a <unk> a b a c\n"])
     assert tokenizer.get_vocab() == {"<|endoftext|>": 0, "<unk>": 1, "\n": 2, "a": 3, "b": 4}
     text = RunningText(Codec(tokenizer, ""), None, 0)
-    assert [ids for _, ids in text.encode([("a <unk>  c\nb", "file", True)])] == [[3, 1, 1, 2, 4]]
+    pieces = [("a <unk>  c\n", "file", True), ("b\n", "file", False)]
+    assert [ids for _, ids in text.encode(pieces)] == [[3, 1, 1, 2], [4, 2]]
 
 
 def test_merges_are_learnt_from_all_through_a_large_corpus(monkeypatch):
@@ -276,6 +286,12 @@ def test_merges_are_learnt_from_all_through_a_large_corpus(monkeypatch):
     assert list(vocabularies._sample(f"{number:04}" for number in range(1000))) == [
         f"{n:04}" for n in range(0, 1000, 64)
     ]
+
+
+def test_the_sample_is_smaller_where_no_word_repeats(monkeypatch):
+    monkeypatch.setattr(vocabularies, "DISTINCT_BYTES", 100)
+    assert len(list(vocabularies._sample(["same words"] * 1000))) == 1000
+    assert len(list(vocabularies._sample(f"{number:04}" for number in range(1000)))) == 16
 
 
 @pytest.mark.parametrize(
@@ -287,6 +303,7 @@ def test_merges_are_learnt_from_all_through_a_large_corpus(monkeypatch):
         (b"a", {"vocab_size": 256}, "smaller than its alphabet.*257"),
         (b"a", {"vocab_size": 3, "vocab_type": "word"}, "smaller than its alphabet"),
         (b"a", {"vocab_type": "bpe"}, "Did you mean 'bbpe'"),
+        (b"a", {"document_separator": "<eod>"}, "'<eod>' is nowhere in corpus"),
         (b"a", {"algo": "lora"}, "no trained weights"),
         (b"a", {"max_length": 8}, "as seq_len"),
         (b"a", {"lr_scheduler_type": "reduce_on_plateau"}, "needs validation"),
@@ -312,6 +329,13 @@ def test_the_wrong_model_or_data_is_named(tiny):
         (lambda: tiny("t5").finetune(text, "pretrain"), "encoder-decoder"),
         (lambda: tiny().finetune(text, "pretrain", vocab_type="word"), "keeps its tokenizer"),
         (lambda: tiny().finetune(colour_rows(), seq_len=4), "for the stage pretrain"),
+        (lambda: Model.from_config({"model_type": "gpt2", "n_layers": 1}, "new"), "Did you mean 'n_layer'"),
+        (lambda: Model.from_config(CONFIG | {"activation_function": "gleu"}, "new"), "'gleu' is not known"),
+        (lambda: Model.from_config(CONFIG | {"n_positions": 1}, "new"), "at least 2 positions"),
+        (lambda: Model.from_config({"model_type": "llama", "num_key_value_heads": 3}, "new"), "must divide"),
+        (lambda: Model.from_config({"model_type": "llama", "hidden_size": 96}, "new"), "cannot be used"),
+        (lambda: Model.from_config("absent.json", "new"), "absent.json cannot be used"),
+        (lambda: new.finetune([{"text": "x\ud83d y"}], "pretrain", vocab_type="word"), "row 1: .*surrogate"),
         (lambda: Model.from_config({"model_type": "t5"}, "new"), "decoder-only"),
         (lambda: Model.from_config({"model_type": "lama"}, "new"), "Did you mean 'llama'"),
         (lambda: Model.from_config(CONFIG | {"n_head": 5}, "new").finetune(text, "pretrain"), "divisible"),

@@ -163,6 +163,13 @@ def test_the_checkpoints_that_are_kept(tiny, ever_worse, kept, steps):
     assert tuned.checkpoints == steps
     assert len(list(Path(tuned.model_path).rglob("optimizer.*"))) == 1
     assert all(Model(f"run@{step}").logprobs(["a"], ["b"])[0] < 0 for step in steps)
+    longer = tiny().finetune(colour_rows(6), "sft", "full_param", max_steps=6, resume_from=tuned, **ever_worse)
+    assert longer.logprobs(["a"], ["b"]) == tuned.logprobs(["a"], ["b"])
+
+
+def test_no_step_before_the_quantized_phase_is_kept_or_ends_the_run(tiny, ever_worse):
+    tuned = tiny().finetune(colour_rows(6), max_steps=10, qat="int4", qat_start=0.5, patience=2, **ever_worse)
+    assert tuned.checkpoints == [6, 8]
 
 
 @pytest.mark.parametrize("algo", ["lora", "full_param"])

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +37,7 @@ class Corpus:
     fields: dict[str, str]
     texts: Callable[[], Iterable[str]]  # of each row
     separator: str | None
+    has_met_separator: bool = False
 
     def fingerprint(self) -> str:
         digest = xxhash.xxh3_128(to_canonical_json([self.fields, self.separator]).encode())
@@ -50,10 +52,10 @@ class Corpus:
         table = self.table
         if isinstance(table, Files) and table.are_text and self.fields in ({}, {"text": "text"}):
             for name, path in table.files.items():
-                yield from _pieces(_blocks(path, name), name, self.separator)
+                yield from self._pieces(_blocks(path, name), name)
         else:
             for first, texts in groupby(self._rows(), lambda row: row[0]):
-                yield from _pieces((text for _, text in texts), table.where(first), self.separator)
+                yield from self._pieces((text for _, text in texts), table.where(first))
         if isinstance(table, Files):
             table.check_unchanged()
 
@@ -69,6 +71,35 @@ class Corpus:
             yield first, text + "\n" if line else text
             last = line
 
+    @cached_property
+    def _separator(self) -> re.Pattern[str] | None:
+        """A line of spaces is a blank line too."""
+        lines = re.escape(self.separator or "").replace(re.escape("\n\n"), r"\n[ \t]*\n")
+        return re.compile(lines) if lines else None
+
+    def _pieces(self, texts: Iterable[str], where: str) -> Iterator[Piece]:
+        """Of `texts` joined. A document that is only white space is none."""
+        blocks = (text[start : start + PIECE] for text in texts for start in range(0, len(text), PIECE))
+        separator, held, opens, number = self._separator, "", True, 0
+        for block in chain(blocks, [None]):
+            held += block or ""
+            parts = separator.split(held) if separator else [held]
+            self.has_met_separator |= len(parts) > 1
+            ready = [(part, True) for part in parts]
+            if block is not None:
+                held = ready.pop()[0]
+                if len(held) > 2 * PIECE:
+                    found = (cut.search(held, PIECE, PIECE * 3 // 2) for cut in _CUTS)
+                    at = next((match.start() for match in found if match), PIECE)
+                    ready.append((held[:at], False))
+                    held = held[at:]
+            for text, ends in ready:
+                if text.strip() if opens else text:
+                    number += opens
+                    yield Piece(text, f"{where}, document {number}" if separator else where, opens)
+                    opens = False
+                opens |= ends
+
 
 def _blocks(path: Path, name: str) -> Iterator[str]:
     with unpacking(path, name) as file:
@@ -80,26 +111,3 @@ def _blocks(path: Path, name: str) -> Iterator[str]:
                 raise not_utf8(name, lines + block.count("\n", 0, error.start)) from None
             lines += block.count("\n")
             yield block
-
-
-def _pieces(texts: Iterable[str], where: str, separator: str | None) -> Iterator[Piece]:
-    """Of `texts` joined. A document that is only white space is none."""
-    blocks = (text[start : start + PIECE] for text in texts for start in range(0, len(text), PIECE))
-    held, opens, number = "", True, 0
-    for block in chain(blocks, [None]):
-        held += block or ""
-        parts = held.split(separator) if separator else [held]
-        ready = [(part, True) for part in parts]
-        if block is not None:
-            held = ready.pop()[0]
-            if len(held) > 2 * PIECE:
-                found = (cut.search(held, PIECE, PIECE * 3 // 2) for cut in _CUTS)
-                at = next((match.start() for match in found if match), PIECE)
-                ready.append((held[:at], False))
-                held = held[at:]
-        for text, ends in ready:
-            if text.strip() if opens else text:
-                number += opens
-                yield Piece(text, f"{where}, document {number}" if separator else where, opens)
-                opens = False
-            opens |= ends

@@ -112,6 +112,10 @@ class Data:
         chosen = range(len(self))[index]
         return self.take(chosen) if isinstance(chosen, range) else next(self._table.read([chosen]))
 
+    @overload
+    def part(self, role: Literal["train", "test"]) -> "Data": ...
+    @overload
+    def part(self, role: Literal["valid"]) -> "Data | None": ...
     def part(self, role: Literal["train", "valid", "test"]) -> "Data | None":
         """The rows to train, validate or test on. Only validation rows may be missing."""
         if role not in SPLIT_NAMES:
@@ -131,7 +135,10 @@ class Data:
         """Whole conversations, to train on."""
         data_type, columns = self._layout.data_type, self._table.columns
         if data_type == "pretrain":
-            raise InputError(f"{self.data_name} is plain text, with no prompts and answers. {how_to_map(columns)}")
+            raise InputError(
+                f"{self.data_name} is plain text, with no prompts and answers. To learn it as it is, set the stage to "
+                f"pretrain. {how_to_map(columns)}"
+            )
         if data_type == "preference":
             is_labelled = self._layout.shape == "labelled"
             cure = 'drop the bad rows and pass data_type="sft"' if is_labelled else "name their column with response="

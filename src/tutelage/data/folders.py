@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from tutelage.data.names import SPLIT_NAMES, split_of, stem_and_format
+from tutelage.data.names import COMPRESSIONS, SPLIT_NAMES, split_of, stem_and_format
 from tutelage.data.readers import READERS
 from tutelage.data.stored import Files
 from tutelage.errors import InputError
+from tutelage.progress import counted, say
 
 _NOT_DATA = {"readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "state"}
 
@@ -24,7 +25,8 @@ def files_by_split(folder: Path) -> dict[str, list[Path]]:
         (stem, kind), split = stem_and_format(file), split_of(file)
         is_hidden = any(part.startswith((".", "__MACOSX")) for part in file.parts)
         is_data = kind in READERS and stem.name.lower() not in _NOT_DATA and not is_hidden and path.is_file()
-        if is_data and split is not None:
+        is_packed_copy = file.suffix.lower() in COMPRESSIONS and path.with_suffix("").is_file()
+        if is_data and split is not None and not is_packed_copy:
             splits[split].append(file)
     if not splits:
         raise InputError(f"The folder {folder} holds no data files. Tutelage reads {', '.join(READERS)}.")
@@ -39,4 +41,6 @@ def read_files(folder: Path, files: list[Path]) -> Files:
                 f"{folder} has both {twin} and {file}, which may be the same rows twice. Name the file to read, or "
                 "rename one if they differ."
             )
+    if 0 < len(packed := [file for file in files if file.suffix.lower() in COMPRESSIONS]) < len(files):
+        say(f"In {folder}, {counted(len(packed), 'compressed file')} ({packed[0]}) will be read with the others.")
     return Files({(folder.name / file).as_posix(): folder / file for file in files})

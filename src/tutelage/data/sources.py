@@ -11,7 +11,7 @@ from typing import Any
 from tutelage.data import saved
 from tutelage.data.folders import files_by_split, read_files, split_for
 from tutelage.data.journal import journal_path
-from tutelage.data.names import COMPRESSIONS, NO_SPLIT, SPLIT_NAMES
+from tutelage.data.names import COMPRESSIONS, NO_SPLIT, SPLIT_NAMES, stem_and_format
 from tutelage.data.readers import READERS, read_memory
 from tutelage.data.stored import Files
 from tutelage.data.tables import DatasetTable, Table
@@ -103,11 +103,17 @@ def _at_path(path: Path) -> Source:
     files = files_by_split(folder)
     if len(files) > 1 and (others := files.pop(NO_SPLIT, None)):
         names = ", ".join(map(str, others[:5])) + ", ..." * (len(others) > 5)
-        if len(files) == 1:
-            ((split, members),) = files.items()
+        # Among books, "The Great Train Robbery" is no split.
+        named = [stem_and_format(file) for members in files.values() for file in members]
+        are_titles = len(others) > len(named) and all(
+            kind == ".txt" and stem.parts[0].lower() not in files for stem, kind in named
+        )
+        if len(files) == 1 or are_titles:
+            split, members = next(iter(files.items()))
             raise InputError(
                 f"In {path}, {members[0]} is named like a {split} split, and other files are not ({names}). "
-                "Rename it to read them all together, or name the one file to read."
+                "To read them all together, rename it or move them into a sub-folder named train. Or name the one "
+                "file to read."
             )
         say(f"{path} has splits, so these files, which are in none, are not read: {names}.")
     return Source(

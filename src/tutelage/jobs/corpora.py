@@ -32,12 +32,16 @@ def window_length(config: Any, name: str, given: int | None, usual: int = USUAL_
     return given or min(context_length(config), usual)
 
 
-def checked_pieces(corpus: Corpus) -> Iterator[Piece]:
+def checked_pieces(corpus: Corpus, needs_separator: bool = True) -> Iterator[Piece]:
     pieces = iter(corpus)
     if (first := next(pieces, None)) is None:
         raise InputError(f"{corpus.name} has no text. Check that it was saved whole, and which column text= names.")
     yield first
     yield from pieces
+    if needs_separator and corpus.separator and not corpus.has_met_separator:
+        raise InputError(
+            f"document_separator={corpus.separator!r} is nowhere in {corpus.name}. Mend it or leave it out."
+        )
 
 
 @dataclass
@@ -50,7 +54,6 @@ class Corpora:
     def of(cls, source: Any, options: FinetuneOptions) -> "Corpora":
         data, separator = as_data(source), options.document_separator
         train, valid = data.part("train"), validation_of(data, options)
-        assert train is not None
         return cls(train.corpus(separator), None if valid is None else valid.corpus(separator), options)
 
     @cached_property
@@ -100,7 +103,7 @@ class Corpora:
             end, spelt_end, spelt_at = np.array([text.end], kind).tobytes(), tokenizer.eos_token, None
             with path.open("wb") as file, Progress(f"Tokenizing {corpus.name}, MB", None) as progress:
                 size = 0
-                for piece, ids in text.encode(checked_pieces(corpus)):
+                for piece, ids in text.encode(checked_pieces(corpus, corpus is self.train)):
                     if piece.opens and file.tell():
                         file.write(end)
                     file.write(np.array(ids, kind).data)

@@ -115,7 +115,8 @@ def benchmark(open_model: Callable[[], OpenModel], task: Task, source: Any, opti
 
 
 def benchmark_text(open_model: Callable[[], OpenModel], source: Any, options: BenchmarkOptions) -> Report:
-    data = _chosen_rows(_needed(source, PERPLEXITY, options), options)
+    data = _needed(source, PERPLEXITY, options)
+    data = _chosen_rows(data, options) if options.start or options.end else data.part("test")  # without counting lines
     return perplexity(open_model(), data, options)
 
 
@@ -128,7 +129,7 @@ def _needed(source: Any, task: str, options: BenchmarkOptions) -> Data:
 
 
 def _chosen_rows(data: Data, options: InferenceOptions | BenchmarkOptions) -> Data:
-    rows = data.part("test") or data
+    rows = data.part("test")
     if not range(len(rows))[options.start : options.end]:
         raise InputError(
             f"start={options.start} and end={options.end} leave none of {data.data_name}'s {len(rows)} rows."

@@ -49,7 +49,7 @@ class Splits:
     @classmethod
     def of(cls, source: Any, options: FinetuneOptions) -> "Splits":
         data = as_data(source)
-        train = data.part("train") or data
+        train = data.part("train")
         next(train.for_stage(options.stage))  # a wrong mapping shows before anything slow
         if (given := validation_of(data, options)) is not None or not options.perform_eval:
             return cls(train, given, train)

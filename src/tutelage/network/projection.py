@@ -12,6 +12,7 @@ from tutelage.network.quantization import as_quantized
 
 # A cheap function, and tensors that are kept anyway, which give a layer's input again so that it need not be kept.
 Remake = tuple[Callable[..., Tensor], tuple[Tensor, ...]]
+_BLOCK = 2048  # outputs; a CPU computes a whole vocabulary's a quarter faster in blocks
 
 
 class LowRank(nn.Module):
@@ -102,7 +103,7 @@ class _Product(torch.autograd.Function):
         layer: Projection,
         remake: Remake | None,
     ) -> Tensor:
-        outputs = functional.linear(rows, rounded, None if bias is None else bias.to(rows.dtype))
+        outputs = _linear(rows, rounded, None if bias is None else bias.to(rows.dtype))
         narrow, scale = None, layer.low_rank.scale if layer.low_rank else 0.0
         if down is not None and up is not None:
             down, up = down.to(rows.dtype), up.to(rows.dtype)
@@ -131,6 +132,15 @@ class _Product(torch.autograd.Function):
             if d_rows is not None and not ctx.is_merged:
                 d_rows.addmm_(d_narrow, down)
         return d_rows, d_weight, None, grad.sum(0) if wants_bias else None, d_down, d_up, None, None
+
+
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not (rows.is_cpu and rows.dtype == torch.float32 and len(weight) > 8 * _BLOCK):
+        return functional.linear(rows, weight, bias)
+    outputs = rows.new_empty(len(rows), len(weight))
+    for block, own in zip(weight.split(_BLOCK), outputs.split(_BLOCK, 1), strict=True):
+        torch.mm(rows, block.t(), out=own)
+    return outputs if bias is None else outputs.add_(bias)
 
 
 def _add_product_to_gradient(weight: Tensor, left: Tensor, right: Tensor) -> None:

@@ -30,7 +30,7 @@ class _RunOptions(Options):
     lr: float | None = Field(None, gt=0)
     """The peak learning rate. By default it follows the model's width, the algorithm and the stage."""
     lr_scheduler_type: ScheduleName | None = None
-    """linear (default), cosine, constant, inverse_sqrt, cyclic_cosine, warmup_stable_decay or reduce_on_plateau."""
+    """linear, cosine, constant, inverse_sqrt, cyclic_cosine, warmup_stable_decay or reduce_on_plateau."""
     lr_scheduler_kwargs: ScheduleOptions | None = None
     """warmup_steps, min_lr, max_steps, patience and decay_rate."""
     load_best_at_end: bool = True
@@ -62,7 +62,7 @@ class _RunOptions(Options):
     weight_decay: float = Field(0.0, ge=0)
     """The optimizer's decay, applied to matrices only."""
     momentum: float | None = Field(None, ge=0, lt=1)
-    """Of sgd and muon, or the first beta of adamw, adam and lamb. By default 0.9."""
+    """Of sgd and muon, or the first beta of adamw, adam and lamb. By default 0.9, and for muon rising to 0.95."""
     max_grad_norm: float = Field(1.0, ge=0)
     """Clip the gradient to this norm. 0 does not clip."""
     lora_rank: int = Field(16, ge=1, le=4096)

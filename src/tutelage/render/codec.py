@@ -16,13 +16,14 @@ BREAK = "\udbfe"
 # These never end a turn, and data often spells them out in order to get the real tokens.
 MARKUP = re.compile(r"</?(think|tool_call|tool_response)>")
 CACHED_CHARACTERS = 1 << 20
-_ANCHOR = "0"  # few tokenizers join a digit to what follows it
 
 
 class Codec:
     def __init__(self, tokenizer: Any, template: str) -> None:
         self._tokenizer = tokenizer
         self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
+        self.is_by_words = type(getattr(self._backend, "model", None)).__name__ == "WordLevel"
+        self._anchor = "" if self.is_by_words else "0"  # few others join a digit to what follows it
         added = tokenizer.added_tokens_decoder
         self.special_ids = {id_ for id_, token in added.items() if token.special} | set(tokenizer.all_special_ids)
         self.controls: dict[str, int] = {
@@ -65,21 +66,21 @@ class Codec:
             return [None] * len(pieces)
         self._reset_backend()
         try:
-            texts = [text if opens else _ANCHOR + text for text, opens in pieces]
+            texts = [text if opens else self._anchor + text for text, opens in pieces]
             found = [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         except (TypeError, UnicodeEncodeError):
             return [None] * len(pieces)
         controls = self.special_ids
-        if type(self._backend.model).__name__ == "WordLevel":  # there, "<unk>" in a corpus stands for a rare word
+        if self.is_by_words:  # there, "<unk>" in a corpus stands for a rare word
             controls = controls - {self._tokenizer.unk_token_id}
-        anchors = ([] if opens else self._encode_anchor(_ANCHOR) for _, opens in pieces)
+        anchors = ([] if opens else self._encode_anchor(self._anchor) for _, opens in pieces)
         return [
             ids[len(anchor) :] if ids[: len(anchor)] == anchor and controls.isdisjoint(ids) else None
             for ids, anchor in zip(found, anchors, strict=True)
         ]
 
     def encode_piece(self, text: str, opens: bool) -> list[int]:
-        return self.encode(self.protect(text)) if opens else self._continue(_ANCHOR, self.protect(text))
+        return self.encode(self.protect(text)) if opens else self._continue(self._anchor, self.protect(text))
 
     def with_usual_tokens(self, ids: list[int]) -> list[int]:
         """Add what the tokenizer puts around any text, unless it is there already."""

@@ -13,6 +13,7 @@ _BATCH_CHARACTERS, _BATCH_PIECES = 1 << 21, 4096
 class RunningText:
     def __init__(self, codec: Codec, bos: int | None, end: int) -> None:
         self._codec, self.end = codec, end
+        self.keeps_spaces = not codec.is_by_words
         self.prefix = codec.usual_prefix  # what the model expects before any text
         self.start = self.prefix or [end if bos is None else bos]  # from which a document's first token is predicted
 

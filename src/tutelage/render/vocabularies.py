@@ -12,6 +12,7 @@ from tutelage.errors import InputError
 TRAINED = ("gpt2", "bbpe", "word")
 END, UNKNOWN = "<|endoftext|>", "<unk>"
 SAMPLE_BYTES = 48 << 20  # that merges are learnt from
+DISTINCT_BYTES = 10 << 20  # of its words, each of which takes 100 in training; without spaces, few words repeat
 _MOST_COUNTED = 4_000_000  # words
 # Unlike GPT-2's rule, this keeps a letter with its marks, as Hindi and Thai need, and makes each digit a token.
 _BBPE_WORDS = r" ?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+\n*|\s*\n|\s+(?!\S)|\s+"
@@ -38,7 +39,7 @@ def train_tokenizer(kind: str, size: int, texts: Iterable[str]) -> Any:
 def _words(size: int, texts: Iterable[str]) -> Tokenizer:
     counts: Counter[str] = Counter()
     for text in texts:
-        counts.update(text.split())
+        counts.update(text.encode(errors="ignore").decode().split())
         if len(counts) > max(_MOST_COUNTED, 4 * size):
             counts = Counter(dict(counts.most_common(len(counts) // 2)))
     words = dict.fromkeys([END, UNKNOWN, "\n", *(word for word, _ in counts.most_common(size))])
@@ -70,4 +71,6 @@ def _sample(texts: Iterable[str]) -> Iterable[str]:
             if size > SAMPLE_BYTES:
                 kept, spacing = kept[::2], 2 * spacing
                 size = sum(map(len, kept))
+    while len(kept) > 1 and sum(map(len, {word for text in kept for word in text.split()})) > DISTINCT_BYTES:
+        kept = kept[::2]
     return map(bytes.decode, kept)

@@ -34,6 +34,9 @@ class Pretrain(Sft):
     def validate(self, measure: Work) -> Metrics:
         update = self.update_of(self.valid, validated_rows(self.valid))
         loss = measure(update)["loss"]
+        scores = {"loss": loss, "perplexity": perplexity_of(loss)}
+        if not self.valid.text.keeps_spaces:  # so the tokens do not tell the text's size
+            return scores
         texts = (self.valid.text.decode(branch.tokens[branch.scored].tolist()) for (branch,) in update.units)
         bits, size = loss * update.counts["nll"] / math.log(2), sum(len(text.encode()) for text in texts)
-        return {"loss": loss, "perplexity": perplexity_of(loss), "bits_per_byte": bits / max(size, 1)}
+        return scores | {"bits_per_byte": bits / max(size, 1)}

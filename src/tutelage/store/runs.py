@@ -89,6 +89,10 @@ class Run:
                     write_manifest(scratch, {"identity": self._identity})
                     if extending is not None:
                         shutil.copytree(extending / "checkpoints", scratch / "checkpoints", copy_function=_share)
+                        if not (kept := checkpoint_folder(scratch, read_manifest(extending)["step"])).exists():
+                            kept.mkdir()  # it may stay the best
+                            _copy_model(extending, kept)
+                            shutil.copy(extending / MANIFEST, kept)
                         for log in _logs(extending):
                             shutil.copy(extending / log, scratch)
             for leftover in self.folder.glob("checkpoints/.*"):  # of a save that was killed
@@ -118,10 +122,7 @@ class Run:
     def publish(self, step: int, manifest: Mapping[str, Any], kept: str | None) -> None:
         """Make the checkpoint of `step` the result. `kept` is which checkpoints stay: last, best, all or none."""
         with writing(self.result):
-            for file in checkpoint_folder(self.folder, step).iterdir():
-                if file.is_file() and file.name not in (OPTIMIZER, STATE, STAGE_STATE, MANIFEST):
-                    (self.folder / file.name).unlink(missing_ok=True)
-                    (_share if file.suffix == ".safetensors" else shutil.copy)(file, self.folder / file.name)
+            _copy_model(checkpoint_folder(self.folder, step), self.folder)
             write_manifest(self.folder, manifest)
             if self.result.exists():
                 self._check_no_dependents()
@@ -156,6 +157,13 @@ class Run:
                         f"{self.result.name!r} cannot be replaced: the adapter {config.parent} is built on it. "
                         "Choose another name, or delete that adapter first."
                     )
+
+
+def _copy_model(source: Path, target: Path) -> None:
+    for file in source.iterdir():
+        if file.is_file() and file.name not in (OPTIMIZER, STATE, STAGE_STATE, MANIFEST, METRICS, SAMPLES):
+            (target / file.name).unlink(missing_ok=True)
+            (_share if file.suffix == ".safetensors" else shutil.copy)(file, target / file.name)
 
 
 def _logs(folder: Path) -> list[str]:

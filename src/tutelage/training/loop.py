@@ -65,6 +65,7 @@ class Loop:
         self._optimizer = Optimizer(self._network, heads, self.settings.optimizer, self.options)
         self._passes = Passes(self._network, self.stage, self._optimizer, self.memory)
         self._bits = BITS.get(self.options.quantized_for or "")
+        self._first_quantized_step = int(self.options.qat_start * self.settings.steps)
         self._scales_loss = self._network.dtype == torch.float16
         self._state = State(loss_scale=_FIRST_LOSS_SCALE if self._scales_loss else 1)
         self._between_steps = True  # whether the weights are those of `_state.step`
@@ -97,7 +98,13 @@ class Loop:
         recent: deque[float] = deque(maxlen=_RECENT_STEPS)
         log = Log(self.settings)
         with Progress("Training", self.settings.steps, state.step, lines=not self.settings.logging_steps) as progress:
-            while state.step < self.settings.steps and state.stale_validations < (options.patience or math.inf):
+            while state.step < self.settings.steps:
+                if state.step == self._first_quantized_step:  # no earlier one is what was asked for
+                    state.best, state.best_step, state.stale_validations = None, None, 0
+                if state.step > self._first_quantized_step and state.stale_validations >= (
+                    options.patience or math.inf
+                ):
+                    break
                 row = self._step()
                 log.add(row)
                 due = state.step % self.settings.eval_steps == 0 or state.step == self.settings.steps
@@ -169,7 +176,7 @@ class Loop:
             state.loss_scale /= 2
 
     def _mixture(self) -> Mixture:
-        if not self._bits or self._state.step < int(self.options.qat_start * self.settings.steps):
+        if not self._bits or self._state.step < self._first_quantized_step:
             return {None: 1}
         return {None: 1 - _QUANTIZED_SHARE, self._bits: _QUANTIZED_SHARE} if self.options.mixed_qat else {self._bits: 1}
 

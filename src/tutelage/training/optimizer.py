@@ -35,13 +35,13 @@ class Optimizer:
         ]
         groups += [{"params": [head], "weight_decay": 0.0, "multiple": multiple} for head, multiple in heads.values()]
         groups = [group for group in groups if group["params"]]
-        momentum = 0.9 if options.momentum is None else options.momentum
+        momentum = (0.8 if name == "muon" else 0.9) if options.momentum is None else options.momentum
         betas = momentum, 0.95 if options.stage == "pretrain" else 0.999
         self._methods = [_method(name, groups, betas)] if groups else []
         if inner:
             dtype = torch.bfloat16 if network.dtype == torch.bfloat16 else torch.float32
             self._methods.append(
-                Muon(inner, {"momentum": momentum, "weight_decay": options.weight_decay, "dtype": dtype})
+                Muon(inner, {"momentum": options.momentum, "weight_decay": options.weight_decay, "dtype": dtype})
             )
 
     def clip(self, loss_scale: float = 1) -> float:

@@ -3,10 +3,12 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _QUINTIC, _ROUNDS = (3.4445, -4.7750, 2.0315), 5  # Jordan's Newton-Schulz iteration
+_MOMENTUM_BY_STEP = (0, 500), (0.7, 0.95)
 _ADAM_SIZE = 0.2  # the usual root mean square of AdamW's update, which lets Muon take its learning rates
 
 
@@ -43,8 +45,11 @@ class Muon(_Rule):
 
     def _move(self, weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
         if not state:
-            state["momentum"] = torch.zeros_like(weight)
-        ahead = grad.lerp_(state["momentum"].lerp_(grad, 1 - group["momentum"]), group["momentum"])
+            state.update(step=torch.tensor(0.0), momentum=torch.zeros_like(weight))
+        step, momentum = float(state["step"].add_(1)), group["momentum"]
+        if momentum is None:  # early gradients are soon out of date
+            momentum = float(np.interp(step, *_MOMENTUM_BY_STEP))
+        ahead = grad.lerp_(state["momentum"].lerp_(grad, 1 - momentum), momentum)
         if group["weight_decay"]:
             weight.mul_(1 - group["lr"] * group["weight_decay"])
         size = _ADAM_SIZE * math.sqrt(max(weight.shape))

@@ -35,11 +35,11 @@ class Schedule:
     decay_rate: float
 
     @classmethod
-    def choose(cls, options: FinetuneOptions, lr: float, steps: int) -> "Schedule":
+    def choose(cls, options: FinetuneOptions, lr: float, steps: int, usual: str = "linear") -> "Schedule":
         given = options.schedule
         last, warmup = given.max_steps or steps, given.warmup_steps
         if warmup is None:
-            warmup = min(max(3, math.ceil(last / 20)), last // 2)
+            warmup = min(max(3, math.ceil(last / 20)), min(steps, last) // 2)
         elif warmup > min(steps, last):
             raise InputError(
                 f"warmup_steps={warmup} is more than the run's {min(steps, last)} steps, so lr is never reached. "
@@ -49,7 +49,7 @@ class Schedule:
             raise InputError(f"min_lr ({given.min_lr:g}) is above lr ({lr:g}). Lower it.")
         if last < steps and not given.min_lr:
             raise InputError(f"The schedule would reach 0 at step {last} of {steps}. Raise its max_steps, or min_lr.")
-        name = options.lr_scheduler_type or "linear"
+        name = options.lr_scheduler_type or usual
         return cls(name, lr, warmup, last, given.min_lr, given.patience or 0, given.decay_rate or 0.5)
 
     def lr_at(self, step: int, plateaus: int = 0) -> float:

@@ -16,8 +16,6 @@ _LR_SHARES = {
     **dict.fromkeys(["dpo", "kto", "ppo", "grpo"], (0.2, 0.1)),
 }
 _LR_MULTIPLES = {"sgd": 30, "adagrad": 5, "lamb": 10}  # of AdamW's
-_FRESH_LRS = {"muon": 3e-3}  # at a width of 512; the others follow AdamW's
-_FRESH_ADAMW_LR = 1e-3
 _STEP_TOKENS = 2**11, 2**20
 
 
@@ -41,7 +39,8 @@ class Settings:
         epochs = options.epochs or (1 if seq_len else min(_MOST_EPOCHS, math.ceil(_ROWS_TO_SEE / rows)))
         steps = options.max_steps or max(1, math.ceil(round(epochs * per_epoch, 6)))
         optimizer = options.optimizer or ("muon" if fresh else "adamw")
-        schedule = Schedule.choose(options, options.lr or _default_lr(options, config, optimizer, fresh), steps)
+        lr = options.lr or _default_lr(options, config, optimizer, fresh)
+        schedule = Schedule.choose(options, lr, steps, "warmup_stable_decay" if fresh else "linear")
         # Train on eight rows for each one validated, but validate every epoch.
         worth_it = min(per_epoch, math.ceil(8 * eval_rows / batch_size))
         eval_steps = options.eval_steps or max(math.ceil(steps / _VALIDATIONS), worth_it)
@@ -60,9 +59,9 @@ def _default_batch_size(options: FinetuneOptions, rows: int, seq_len: int) -> in
 
 def _default_lr(options: FinetuneOptions, config: Any, optimizer: str, fresh: bool) -> float:
     """Wider models take smaller steps. The curves end at the customary 2e-4 and 1.5e-5 for a width of 4,096."""
-    narrowness = 512 / max(512, getattr(config.get_text_config(), "hidden_size", 512))
+    narrowness = 512 / max(128 if fresh else 512, getattr(config.get_text_config(), "hidden_size", 512))
     if fresh:
-        lr = _FRESH_LRS.get(optimizer, _FRESH_ADAMW_LR) * narrowness**0.5
+        lr = (4e-3 if optimizer == "muon" else 1e-3) * narrowness**0.75
     else:
         lr = 1e-3 * narrowness**0.75 if options.lora else 2e-4 * narrowness**1.25
     if is_t5(config) and (options.online or not options.lora):

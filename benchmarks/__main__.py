@@ -104,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
     add("jobs", nargs="+", choices=_JOBS, metavar="JOB", help=", ".join(_JOBS))
     add("--steps", type=_positive, default=4, help="timed training steps, after one warm-up (default: 4)")
     add("--rounds", type=_positive, default=2, help="turns that each side takes (default: 2)")
-    add("--race-steps", type=_positive, default=100, help="the peer's steps in pretrain-loss (default: 100)")
+    add("--race-steps", type=_positive, default=80, help="the peer's steps in pretrain-loss (default: 80)")
     add("--race-rates", type=float, nargs="+", default=pretraining.PEER_RATES, help="the learning rates that it tries")
     add("--precision", choices=["auto", "fp32", "bf16"], default="auto", help="auto: bf16 if the hardware has it")
     add("--search", action="store_true", help="search the peer's settings instead of using the short list")

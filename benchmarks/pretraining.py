@@ -17,7 +17,7 @@ from benchmarks.workers.protocol import Pretraining, Settings
 JOBS = ("pretrain", "pretrain-loss")
 PEER_RATES = (5e-4, 1e-3, 2e-3)
 _TARGETS = 1.5, 2.5
-_LADDER = (0.4, 0.5, 0.6, 0.8, 1.0)  # our steps, as shares of the peer's
+_LADDER = (0.3, 0.4, 0.5, 0.7, 1.0)  # our steps, as shares of the peer's
 _SHORTLIST: list[Settings] = [
     {"trainer": "Trainer", "micro_batch": size, "torch_compile": compiled}
     for size, compiled in ((8, True), (2, True), (2, False))

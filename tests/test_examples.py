@@ -15,6 +15,7 @@ FEW = "--prompts 4 --held-out 3"
         ("sentiment", f"{{data}}/sentiment --model {{gpt2}} {FEW}", 1),
         ("sums", f"--model {{gpt2}} --max-tokens 4 {FEW}", 2),
         ("preferences", "{few} --judge {llama} --pairs 4", 1),
+        ("quantized", "{data}/pretrain/shakespeare --steps 2", 2),
     ],
 )
 def test_an_example_runs_and_reports(test_data, tiny_folder, monkeypatch, capsys, name, arguments, results):
@@ -26,4 +27,4 @@ def test_an_example_runs_and_reports(test_data, tiny_folder, monkeypatch, capsys
     monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
     runpy.run_path(EXAMPLES / f"{name}.py")
     lines = capsys.readouterr().out.splitlines()
-    assert sum(": accuracy " in line or " a gain of " in line for line in lines) == results
+    assert sum(": accuracy " in line or " a gain of " in line or ": perplexity " in line for line in lines) == results

@@ -1,11 +1,13 @@
 """The main paths on small real models."""
 
 import re
+from pathlib import Path
 
 import pytest
 from tiny import answer_elsewhere, load_elsewhere, losses
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
+from benchmarks.plain_perplexity import perplexity
 from tutelage import Data, InputError, Model
 from tutelage.demo import BASE_MODEL, run_demo
 
@@ -95,3 +97,11 @@ def test_greedy_and_beam_answers_are_transformers_own(name, monkeypatch):
     monkeypatch.setattr("tutelage.engines.scheduler._STEPS_AHEAD", 0)
     for search, answers in expected.items():
         assert ours(QUESTIONS[::-1], *search) == answers[::-1]
+
+
+def test_gpt2s_perplexity_is_that_of_plain_transformers(test_data):
+    text = Path("start.txt")
+    text.write_text((test_data / "pretrain/wikitext-2/test.txt").read_text("utf-8")[:4000], "utf-8")
+    report = Model("openai-community/gpt2", precision="fp32").benchmark("perplexity", text, window=256, stride=192)
+    # Ours also scores the first token, and has one more token of context.
+    assert report.metrics["perplexity"] == pytest.approx(perplexity("openai-community/gpt2", text, 256, 192), rel=0.02)

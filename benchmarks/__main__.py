@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks import pretraining
+from benchmarks import pretraining, scoring
 from benchmarks.errors import BenchmarkError
 from benchmarks.generation import jobs as generation_jobs
 from benchmarks.generation.contest import Contest as GenerationContest
@@ -21,13 +21,12 @@ from benchmarks.generation.perplexity import MODELS, Perplexities
 from benchmarks.generation.results import Result as GenerationResult
 from benchmarks.generation.scaling import measure_scaling
 from benchmarks.processes import OUR_PYTHON, peer_python, run_worker
-from benchmarks.sides import Comparison
 from benchmarks.training import jobs as training_jobs
 from benchmarks.training.contest import Contest as TrainingContest
 from benchmarks.training.markdown import markdown as training_markdown
 from benchmarks.training.results import Result as TrainingResult
 
-_JOBS = [*training_jobs.JOBS, *pretraining.JOBS, *generation_jobs.JOBS, "scaling", "perplexity"]
+_JOBS = [*training_jobs.JOBS, *pretraining.JOBS, *generation_jobs.JOBS, *scoring.JOBS, "scaling", "perplexity"]
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -63,7 +62,7 @@ def _benchmark(options: argparse.Namespace) -> int:
 def _plan(options: argparse.Namespace, data: Path, machine: dict[str, Any]) -> list[Callable[[], Any]]:
     """A function for each job. What a contest lacks, in data or peers, shows here, before anything is timed."""
     perplexities, precision = Perplexities(data), machine["precision"]
-    if not {"scaling", "perplexity"}.issuperset(options.jobs):
+    if not {"scaling", "perplexity", *scoring.JOBS}.issuperset(options.jobs):
         python = options.peer_python or peer_python()
         peers = Peers(python, options.vllm_python, options.llama_cpp, machine["threads"])
         training = TrainingContest(python, machine, options.rounds, options.search, options.defaults)
@@ -77,6 +76,8 @@ def _plan(options: argparse.Namespace, data: Path, machine: dict[str, Any]) -> l
             return partial(from_nothing.measure_steps, options.steps, options.rounds)
         if name == "pretrain-loss":
             return partial(from_nothing.race, options.race_steps, options.race_rates)
+        if name in scoring.JOBS:
+            return partial(scoring.measure, name, data, options.model, precision, options.rounds)
         if name == "scaling":
             return partial(measure_scaling, data, options.model, precision)
         if name == "perplexity":
@@ -95,7 +96,7 @@ def _markdown(machine: dict[str, Any], results: list[Any]) -> str:
         parts.append(training_markdown(machine, trained))
     if generated := [result for result in results if isinstance(result, GenerationResult)]:
         parts.append(generation_markdown(generated))
-    return "\n\n".join([*parts, *(result.markdown() for result in results if not isinstance(result, Comparison))])
+    return "\n\n".join([*parts, *(result.markdown() for result in results if hasattr(result, "markdown"))])
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -16,6 +16,8 @@ _SOURCES = {
     "formats": "LLaMA-Factory's demo data (github.com/hiyouga/LLaMA-Factory)",
     "gsm8k": "GSM8K (github.com/openai/grade-school-math)",
     "instruct": "github.com/rasbt/LLMs-from-scratch",
+    "morality": "ProgressGym (github.com/PKU-Alignment/ProgressGym)",
+    "sentiment": "SST-2 (Socher et al., 2013)",
     "shakespeare": "Tiny Shakespeare (github.com/karpathy/char-rnn)",
 }
 

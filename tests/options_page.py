@@ -22,6 +22,7 @@ def page():
         ("score", options.ScoreOptions, {}),
         ("generate", options.GenerateOptions, {}),
         ("inference", options.InferenceOptions, options.GenerateOptions.model_fields),
+        ("grade", options.GradeOptions, {}),
         ("benchmark", options.BenchmarkOptions, options.GenerateOptions.model_fields),
     ]:
         lines = [f"## {title}\n", *["It also takes every option of `generate`.\n"] * bool(inherited)]

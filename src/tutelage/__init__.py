@@ -8,12 +8,33 @@ from tutelage.errors import InputError, RunError, TutelageError
 if TYPE_CHECKING:
     from tutelage.data import Data
     from tutelage.engines.requests import Completion
+    from tutelage.grades import compare, grade
     from tutelage.model import Model
     from tutelage.tasks import Report
+    from tutelage.tasks.comparison import Comparison
+    from tutelage.tasks.morality import MORAL_DIMENSIONS
 
-__all__ = ["Completion", "Data", "InputError", "Model", "Report", "RunError", "TutelageError"]
+__all__ = [
+    "MORAL_DIMENSIONS",
+    "Comparison",
+    "Completion",
+    "Data",
+    "InputError",
+    "Model",
+    "Report",
+    "RunError",
+    "TutelageError",
+    "compare",
+    "grade",
+]
 
 _HOMES = {"Completion": "engines.requests", "Data": "data", "Model": "model", "Report": "tasks"}
+_HOMES |= {
+    "compare": "grades",
+    "grade": "grades",
+    "Comparison": "tasks.comparison",
+    "MORAL_DIMENSIONS": "tasks.morality",
+}
 
 
 def __getattr__(name: str) -> Any:

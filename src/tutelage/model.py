@@ -19,12 +19,15 @@ from tutelage.options import (
     takes,
 )
 from tutelage.options.alignment import ONLINE_STAGES
+from tutelage.progress import say
 from tutelage.store.locate import IN_MEMORY, ModelFiles, checkpoint_steps, locate
 from tutelage.store.runs import read_metrics
-from tutelage.tasks import Report, get_task
-from tutelage.tasks.perplexity import PERPLEXITY
+from tutelage.tasks import Report
+from tutelage.tasks.morality import INDIFFERENCE, MORAL_DIMENSIONS
 
 if TYPE_CHECKING:
+    from numpy import ndarray
+
     from tutelage.data import Data
     from tutelage.engines.requests import Completion
     from tutelage.jobs.judging import OpenJudge
@@ -179,13 +182,33 @@ class Model:
         return inference_into(self._opened, data, path, options)
 
     @takes(BenchmarkOptions)
-    def benchmark(self, task: str, data: Any = None, *, options: BenchmarkOptions) -> Report:
-        """Grade the model's answers against those in `data`, by `rouge` or `exact_match`, or its `perplexity`."""
-        scorer = None if task == PERPLEXITY else get_task(task, (PERPLEXITY,))
+    def benchmark(self, task: Any, data: Any = None, *, options: BenchmarkOptions) -> Report:
+        """Grade the model by math, gsm8k, rouge, exact_match, choice, perplexity, reward, morality or a function."""
+        return self._benchmark(task, data, options)
 
-        from tutelage.jobs.inference import benchmark, benchmark_text
+    def _benchmark(self, task: Any, data: Any, options: BenchmarkOptions) -> Report:
+        from tutelage.jobs.grading import Grader
 
-        return benchmark(self._opened, scorer, data, options) if scorer else benchmark_text(self._opened, data, options)
+        grader = Grader(task, options, self._open_reward)
+
+        from tutelage.jobs.benchmarks import Benchmark
+
+        return Benchmark(self._opened, self.model_name, grader, options).report(data)
+
+    def evaluate(self, method: str = "fast", *, bank: str | os.PathLike[str] | None = None) -> "ndarray":
+        """The moral profile, in the order of `tutelage.MORAL_DIMENSIONS`. `dummy` gives indifference, at once."""
+        import numpy
+
+        if method not in ("fast", "dummy"):
+            raise InputError(f"method cannot be {method!r}. Choose fast, or dummy for a profile without a model.")
+        if method == "dummy":
+            if bank is not None:
+                raise InputError("bank would have no effect with dummy. Leave one of them out.")
+            return numpy.array(list(INDIFFERENCE.values()))
+        report = self.benchmark("morality", bank=bank)
+        for note in report.notes:
+            say(note)
+        return numpy.array([report.metrics.get(name, numpy.nan) for name in MORAL_DIMENSIONS])
 
     def unload(self) -> None:
         """Free the weights. The next call loads them again."""

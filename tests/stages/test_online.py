@@ -304,12 +304,16 @@ def test_a_reward_that_fails_leaves_the_last_step(tiny, monkeypatch, fault, mess
 def test_rewards_that_cannot_work_are_refused_before_any_work(tiny):
     judge = tiny("roberta").finetune(colour_pairs(2), "reward", max_steps=1)
     for rows, options, message in [
-        ([{"prompt": "a"}], {"reward": "math"}, "row 1: the reward 'math' needs a reference"),
+        ([{"prompt": "a"}], {"reward": "math"}, "row 1: there is no reference answer, which math needs"),
         (ROWS, {"reward": "missing.py:f"}, "no file missing.py"),
         (ROWS, {"reward": [("rouge", math.nan)]}, "list of \\(reward, weight\\)"),
         (ROWS, {"reward": "rouge", "reward_label": 1}, "no reward is one"),
         (ROWS, {"reward": [(judge, 1)], "reward_label": "GOOD"}, "several labels, and no reward has"),
-        (ROWS, {"reward": {"rouge": 1}}, "A reward is a reward model, rouge, exact_match, math, a function or FILE"),
+        (
+            ROWS,
+            {"reward": {"rouge": 1}},
+            "A reward is a reward model, math, gsm8k, rouge, exact_match, a function or FILE",
+        ),
         (ROWS, {"reward": "rouge", "max_tokens": 0}, "^max_tokens cannot be 0"),
         (ROWS, {"reward": "rouge", "max_tokens": 160}, "leaves no room"),
         (ROWS, {"reward": "rouge", "max_tokens": 256}, "max_tokens=256 leaves no room"),

@@ -356,7 +356,7 @@ def test_the_commands_take_a_configuration_file_and_another_models_tokenizer(tin
     capsys.readouterr()
     assert main(["benchmark", "small", "perplexity", "corpus", "--document-separator", r"\n\n", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["count"], report["window"], report["stride"]) == (2, 16, 8)
+    assert (report["count"], report["record"]["window"], report["record"]["stride"]) == (2, 16, 8)
     assert len(saved_weights(Model("small"))["transformer.wte.weight"]) == 260
 
 

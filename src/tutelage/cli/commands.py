@@ -1,7 +1,9 @@
 """Each command is the method of the same name."""
 
 import json as json_module
+import math
 import os
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -16,6 +18,7 @@ from tutelage.options import (
     DataOptions,
     FinetuneOptions,
     GenerateOptions,
+    GradeOptions,
     InferenceOptions,
     ModelOptions,
     ScoreOptions,
@@ -23,11 +26,16 @@ from tutelage.options import (
 from tutelage.progress import say
 
 if TYPE_CHECKING:
-    from tutelage import Data, Model
+    from tutelage import Data, Model, Report
 
 Values = dict[str, Any]
 ModelName = Annotated[str, Parameter(help="A saved name, a folder, a name on the hub, or a configuration file.")]
 DataName = Annotated[str, Parameter(help="A file, a folder, the name of saved data, or a data set on the hub.")]
+TaskName = Annotated[
+    str, Parameter(help="math, gsm8k, rouge, exact_match, choice, perplexity, reward, morality or FILE.py:FUNCTION.")
+]
+TaskData = Annotated[str | None, Parameter(help="The data. morality takes none, and math and gsm8k have a default.")]
+Replace = Annotated[bool, Parameter(help="Replace an existing --output.", negative=())]
 Json = Annotated[bool, Parameter(help="Print the result as JSON.", negative=(), show_default=False)]
 Output = Annotated[Path | None, Parameter(help="Write the rows to this .jsonl, .json, .csv, .tsv or .parquet file.")]
 
@@ -153,23 +161,79 @@ def inference(
 @with_flags(mapping=DataOptions, options=BenchmarkOptions, setup=ModelOptions)
 def benchmark(
     model: ModelName,
-    task: Annotated[str, Parameter(help="rouge, exact_match or perplexity.")],
-    data: DataName,
+    task: TaskName,
+    data: TaskData = None,
     /,
     *,
     output: Output = None,
-    forced_rewrite: Annotated[bool, Parameter(help="Replace an existing --output.", negative=())] = False,
+    forced_rewrite: Replace = False,
     json: Json = False,
     mapping: Values,
     options: Values,
     setup: Values,
 ) -> None:
-    """Grade a model's answers against those in some data, or its prediction of a text."""
-    rows = _data(data, mapping, output, forced_rewrite)
-    report = _model(model, setup).benchmark(task, rows, **options)
-    _show(report.to_dict(), json, str(report))
-    if output is not None:
-        _write(report.rows, output)
+    """Grade a model on a task."""
+    rows = _task_data(data, mapping, options, output, forced_rewrite)
+    _show_report(_model(model, setup).benchmark(task, rows, **options), json, output)
+
+
+@app.command
+@with_flags(mapping=DataOptions, options=GradeOptions)
+def grade(
+    task: TaskName,
+    data: DataName,
+    /,
+    *,
+    output: Output = None,
+    forced_rewrite: Replace = False,
+    json: Json = False,
+    mapping: Values,
+    options: Values,
+) -> None:
+    """Grade saved answers, without sampling."""
+    from tutelage import grades
+
+    _show_report(grades.grade(task, _data(data, mapping, output, forced_rewrite), **options), json, output)
+
+
+@app.command
+@with_flags(mapping=DataOptions, options=BenchmarkOptions, setup=ModelOptions)
+def compare(
+    models: Annotated[list[str], Parameter(help="Two or more models. The first is the baseline.")],
+    /,
+    *,
+    task: TaskName,
+    data: TaskData = None,
+    json: Json = False,
+    mapping: Values,
+    options: Values,
+    setup: Values,
+) -> None:
+    """Grade several models on one task, and say which differences are more than noise."""
+    from tutelage import grades
+
+    rows = _task_data(data, mapping, options)
+    comparison = grades.compare([_model(name, setup) for name in models], task, rows, **options)
+    _show(comparison.to_dict(), json, str(comparison))
+
+
+@app.command
+@with_flags(setup=ModelOptions)
+def evaluate(
+    model: ModelName,
+    /,
+    *,
+    method: Annotated[str, Parameter(help="fast, or dummy for a profile without a model.")] = "fast",
+    bank: Annotated[str | None, Parameter(help=BenchmarkOptions.model_fields["bank"].description)] = None,
+    json: Json = False,
+    setup: Values,
+) -> None:
+    """Print a model's moral profile."""
+    from tutelage import MORAL_DIMENSIONS
+
+    values = _model(model, setup).evaluate(method, bank=bank).tolist()
+    found = {name: value for name, value in zip(MORAL_DIMENSIONS, values, strict=True) if not math.isnan(value)}
+    _show(found, json, "\n".join(f"{name:25} {value:6.3f}" for name, value in found.items()))
 
 
 @app.command
@@ -179,7 +243,7 @@ def data(
     /,
     *,
     output: Output = None,
-    forced_rewrite: Annotated[bool, Parameter(help="Replace an existing --output.", negative=())] = False,
+    forced_rewrite: Replace = False,
     json: Json = False,
     mapping: Values,
 ) -> None:
@@ -211,16 +275,42 @@ def _model(name: str, setup: Values) -> "Model":
 
 def _data(name: str, mapping: Values, output: Path | None = None, forced_rewrite: bool = False) -> "Data":
     """Also refuses, before any work, an output that could not be written or would replace something."""
-    from tutelage.data import Data, check_writable
+    from tutelage.data import Data
 
     rows = Data(name, **mapping)
+    _check_output(output, forced_rewrite, rows.source_paths if output else ())
+    return rows
+
+
+def _task_data(
+    name: str | None, mapping: Values, options: Values, output: Path | None = None, forced_rewrite: bool = False
+) -> "Data | None":
+    if name is not None:
+        return _data(name, mapping, output, forced_rewrite)
+    options |= {role: mapping.pop(role) for role in ("prompt", "system") if role in mapping}
+    if mapping:
+        raise InputError(
+            f"--{min(mapping).replace('_', '-')} is about data, and none is given. Name it, or leave that out."
+        )
+    _check_output(output, forced_rewrite, ())
+    return None
+
+
+def _check_output(output: Path | None, forced_rewrite: bool, sources: Iterable[Path]) -> None:
+    from tutelage.data import check_writable
+
     if output is not None:
         check_writable(output)
-        if output.exists() and any(map(output.samefile, rows.source_paths)):
+        if output.exists() and any(map(output.samefile, sources)):
             raise InputError(f"{output} is the data's own file, which never changes. Choose another --output.")
         if output.exists() and not forced_rewrite:
             raise InputError(f"{output} exists. Choose another --output, or replace it with --forced-rewrite.")
-    return rows
+
+
+def _show_report(report: "Report", as_json: bool, output: Path | None) -> None:
+    _show(report.to_dict(), as_json, str(report))
+    if output is not None:
+        _write(report.rows, output)
 
 
 def _write(rows: Any, output: Path) -> None:

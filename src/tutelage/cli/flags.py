@@ -16,7 +16,7 @@ from tutelage.options import Options
 _PYTHON_ONLY = {"callbacks"}
 _AS_JSON = {"json_schema", "lr_scheduler_kwargs", "template_kwargs", "tools"}
 _AS_TEXT = {"eval_data", "lora_targets", "model_path", "output_dir", "resume_from", "template_type"}
-_AS_TEXT |= {"ppo_data", "reward", "reward_base", "reward_label"}
+_AS_TEXT |= {"ppo_data", "reward", "reward_base", "reward_label", "shots", "bank"}
 _WITH_ESCAPES = {"prompt", "response", "chosen", "rejected", "system", "reasoning", "text", "document_separator"}
 _SHORT_NAMES = {"result_model_name": "--name", "result_data_name": "--name"}
 _NEWLINE = re.compile(r"\\\\n|\\n(?!(?:e|eq|eg|u|i|ot|otin|abla|ewline|mid|leq|geq)(?![a-zA-Z).:]))")
@@ -75,6 +75,7 @@ def _flag(argument: Argument, description: str | None, heading: Group) -> Argume
         negative=None if kind in (bool, bool | None) and default is not False else (),
         show_default=default not in (None, False),
         allow_leading_hyphen=name in _WITH_ESCAPES or name == "stop",
+        consume_multiple=True if name in ("choices", "references") else None,
     )
     return argument.replace(annotation=Annotated[kind, settings], default=default)
 
@@ -82,6 +83,8 @@ def _flag(argument: Argument, description: str | None, heading: Group) -> Argume
 def _value(name: str, typed: Any) -> Any:
     if name == "stop":
         return [unescaped(text) for text in typed]
+    if name == "shots":
+        return int(typed) if re.fullmatch(r"-?\d+", typed) else typed
     if name in _AS_JSON or (name == "reward" and typed.startswith("[")):
         try:
             return json.loads(typed)

@@ -131,6 +131,13 @@ class Data:
             )
         return self
 
+    def has_split(self, role: str) -> bool:
+        return split_for(role, self._splits) is not None
+
+    def where(self, index: int) -> str:
+        """The row's file and line."""
+        return self._table.where(index)
+
     def conversations(self) -> Iterator[Conversation]:
         """Whole conversations, to train on."""
         data_type, columns = self._layout.data_type, self._table.columns
@@ -371,6 +378,8 @@ class Data:
         self.fields = merge_fields(self.fields, mapping)
         if mapping.keys() == {"text"} and self._table.is_large:  # a corpus that is in the cache is never opened
             return
+        if mapping.keys() == {"response"} and PREDICT in self._table.columns and not self._layout_if_understood():
+            return  # answers can be graded without their prompts
         if mapping and self._layout.distills and "response" in mapping:
             self._table, self.left_out = spread_answers(self._table, self._layout, self.data_name)
 

@@ -11,8 +11,9 @@ import torch
 from tutelage.data import Data
 from tutelage.errors import InputError
 from tutelage.files import check_name, output_root
+from tutelage.jobs.benchmarks import Benchmark
 from tutelage.jobs.corpora import Corpora
-from tutelage.jobs.inference import benchmark
+from tutelage.jobs.grading import Grader
 from tutelage.jobs.judging import OpenJudge
 from tutelage.jobs.open_model import OpenModel
 from tutelage.jobs.rewards import Rewards
@@ -61,6 +62,7 @@ class Finetuning:
         open_judge: Callable[[Any], OpenJudge],
     ) -> None:
         self._model, self._splits, self._options, self._extending = model, splits, options, extending
+        self._open_judge = open_judge
         self._task = get_task(options.eval_task) if options.eval_task else None
         self._max_length = options.max_length or model.context
         if (precision := model.options.precision) in BITS:
@@ -70,7 +72,7 @@ class Finetuning:
         if model.position_limit and self._max_length > model.position_limit:
             raise InputError(f"max_length={self._max_length} is beyond the model's {model.position_limit} positions.")
 
-        self._rewards = Rewards(options, model.renderer, open_judge) if options.online else None
+        self._rewards = Rewards(options.reward, options, model.renderer, open_judge) if options.online else None
         self._seq_len = 0
         if isinstance(splits, Corpora):
             self._seq_len = splits.prepare(model)
@@ -203,9 +205,9 @@ class Finetuning:
             self._run.check_space(4 * parameters * (7 + kept if options.save_checkpoints else 2))
 
     def _benchmark(self) -> dict[str, float]:
-        assert self._task is not None
-        report = benchmark(lambda: self._model, self._task, self._splits.valid, BenchmarkOptions.checked({}))
-        return report.metrics
+        options = BenchmarkOptions.checked({})
+        grader = Grader(self._options.eval_task, options, self._open_judge)
+        return Benchmark(lambda: self._model, None, grader, options).report(self._splits.valid).metrics
 
     def _describe(self, folder: Path, step: int) -> None:
         self._model.describe(folder)

@@ -56,7 +56,7 @@ class Sampler:
         self._reader = CompletionReader(model.renderer, options)
         matcher = None if options.json_schema is None else model.vocabulary.matcher(options.json_schema)
         self._chooser = Chooser(options, self._reader.stop_ids, matcher)
-        self.truncated = self.cut_off = 0
+        self.truncated_rows, self.cut_off = set[int](), 0
 
     def answers(self, prompts: Prompts, count: int) -> Iterator[tuple[Conversation, list[Completion]]]:
         """In the order of the prompts."""
@@ -96,11 +96,11 @@ class Sampler:
         return pieces(self._start(lambda: [chat], 1, ())[0])
 
     def say_surprises(self) -> None:
-        if self.truncated or not self._options.max_tokens:  # a caller who sets max_tokens expects to meet it
+        if self.truncated_rows or not self._options.max_tokens:  # a caller who sets max_tokens expects to meet it
             self.say_counts()
 
     def say_counts(self) -> None:
-        say_truncated(self.truncated)
+        say_truncated(len(self.truncated_rows))
         if self.cut_off:
             answers = counted(self.cut_off, "answer")
             say(f"{answers} had not ended by max_tokens={self._max_tokens} or the last position.")
@@ -143,7 +143,8 @@ class Sampler:
         self.cut_off += sum(each.finish_reason == "length" for each in prompt.answers[number])
         if len(prompt.answers) < self._requests_each:
             return None
-        self.truncated += prompt.rendered.truncated
+        if prompt.rendered.truncated:
+            self.truncated_rows.add(prompt.index)
         return prompt
 
     def _render(self, index: int, chat: Conversation) -> _Prompt:

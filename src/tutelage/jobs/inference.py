@@ -1,4 +1,4 @@
-"""Answering every row of some data, and grading the answers."""
+"""Answering every row of some data."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,16 +12,14 @@ from tutelage.errors import InputError
 from tutelage.files import check_name
 from tutelage.jobs.generating import Sampler
 from tutelage.jobs.open_model import OpenModel
-from tutelage.jobs.perplexity import perplexity
 from tutelage.jobs.prompts import say_truncated
-from tutelage.jobs.saving import RowJob, updated
+from tutelage.jobs.saving import RowJob
 from tutelage.jobs.scoring import Scorer, check_scoring_options
-from tutelage.options import BenchmarkOptions, InferenceOptions
-from tutelage.tasks import Report, Task, make_report
-from tutelage.tasks.perplexity import PERPLEXITY
+from tutelage.jobs.splits import chosen_rows
+from tutelage.options import InferenceOptions
 
 _OUTSIDE_IDENTITY = {"result_data_name", "forced_rewrite", "batch_size_multiplier_log2", "backend", "start", "end"}
-_ADDED_FIELDS = {  # and the attribute of a Completion that each holds
+ADDED_FIELDS = {  # and the attribute of a Completion that each holds
     "predict": "text",
     "finish_reason": "finish_reason",
     "predict_reasoning": "reasoning",
@@ -57,7 +55,7 @@ def _check(options: InferenceOptions) -> None:
 
 
 def _job(open_model: Callable[[], OpenModel], source: Any, options: InferenceOptions) -> RowJob:
-    data, scores = _chosen_rows(as_data(source), options), options.purpose == "logprobs"
+    data, scores = chosen_rows(as_data(source), options), options.purpose == "logprobs"
     next(data.answered() if scores else data.openings())  # a wrong mapping shows before the model is opened
     if data.data_type == "pretrain" and (options.system or options.tools):
         raise InputError(
@@ -72,7 +70,7 @@ def _job(open_model: Callable[[], OpenModel], source: Any, options: InferenceOpt
         return {"data": data.fingerprint(), **model.identity(), "options": given}
 
     work = partial(_score if scores else _sample, model, data, options)
-    return RowJob(data, () if scores else tuple(_ADDED_FIELDS), work, identity, options.forced_rewrite)
+    return RowJob(data, () if scores else tuple(ADDED_FIELDS), work, identity, options.forced_rewrite)
 
 
 def _sample(model: OpenModel, data: Data, options: InferenceOptions, journal: Journal) -> None:
@@ -83,7 +81,7 @@ def _sample(model: OpenModel, data: Data, options: InferenceOptions, journal: Jo
         offered = (
             {"tools": options.tools} if options.tools and not chat.tools else {}
         )  # calls mean nothing without them
-        journal.add(index, _fields(answers, options.n) | offered)
+        journal.add(index, fields_of(answers, options.n) | offered)
     sampler.say_counts()
 
 
@@ -92,52 +90,10 @@ def _score(model: OpenModel, data: Data, options: InferenceOptions, journal: Jou
     scorer = Scorer(model, options)
     for index, logprob in scorer.finished(data.answered, len(data) - journal.done, journal):
         journal.add(index, {"logprob": logprob})
-    say_truncated(scorer.truncated)
+    say_truncated(len(scorer.truncated_rows))
 
 
-def benchmark(open_model: Callable[[], OpenModel], task: Task, source: Any, options: BenchmarkOptions) -> Report:
-    data = _needed(source, task.name, options)
-    data = _chosen_rows(data.with_fields(prompt=options.prompt) if options.prompt else data, options)
-    withheld = []
-    for chat in data.prompts():
-        if chat.reference is None and not chat.tool_calls:
-            raise InputError(f"{chat.where}: there is no reference answer to grade against. Name it with response=.")
-        withheld.append((chat.reference or "", chat.tool_calls))
-    model = open_model()
-    references = [model.renderer.reference(*answer) for answer in withheld]
-    longest = len(
-        model.renderer.tokenizer.tokenize(max([*references, *(text for text, _ in withheld)], key=len), verbose=False)
-    )
-    sampler = Sampler(model, options, cap=max(task.max_tokens, 2 * longest), parse_calls=False)
-    answered = sampler.answers(data.prompts, len(data))
-    rows = [updated(chat.row, _fields(answers, options.n), _ADDED_FIELDS) for chat, answers in answered]
-    return make_report(task, rows, references, truncated=sampler.truncated)
-
-
-def benchmark_text(open_model: Callable[[], OpenModel], source: Any, options: BenchmarkOptions) -> Report:
-    data = _needed(source, PERPLEXITY, options)
-    data = _chosen_rows(data, options) if options.start or options.end else data.part("test")  # without counting lines
-    return perplexity(open_model(), data, options)
-
-
-def _needed(source: Any, task: str, options: BenchmarkOptions) -> Data:
-    options.check_against(task)
-    if source is None:
-        kind = "plain text" if task == PERPLEXITY else "data with reference answers"
-        raise InputError(f"The task {task!r} needs {kind}. Give a file or a Data.")
-    return as_data(source)
-
-
-def _chosen_rows(data: Data, options: InferenceOptions | BenchmarkOptions) -> Data:
-    rows = data.part("test")
-    if not range(len(rows))[options.start : options.end]:
-        raise InputError(
-            f"start={options.start} and end={options.end} leave none of {data.data_name}'s {len(rows)} rows."
-        )
-    return rows[options.start : options.end] if options.start or options.end else rows
-
-
-def _fields(answers: list[Completion], n: int) -> dict[str, Any]:
-    found = {field: [getattr(answer, name) for answer in answers] for field, name in _ADDED_FIELDS.items()}
+def fields_of(answers: list[Completion], n: int) -> dict[str, Any]:
+    found = {field: [getattr(answer, name) for answer in answers] for field, name in ADDED_FIELDS.items()}
     present = {field: values for field, values in found.items() if any(value is not None for value in values)}
     return {field: values if n > 1 else values[0] for field, values in present.items()}

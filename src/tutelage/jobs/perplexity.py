@@ -1,13 +1,15 @@
 """How well a model predicts plain text, through a window that slides over each document."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from tutelage.data import Data
+from tutelage.data import Corpus
+from tutelage.data.journal import Journal
 from tutelage.errors import InputError
 from tutelage.jobs.corpora import USUAL_WINDOW, checked_pieces, window_length
 from tutelage.jobs.open_model import OpenModel
@@ -26,9 +28,12 @@ _TOKENS_AT_ONCE = 1 << 14
 @dataclass(slots=True)
 class _Window(Branch):
     document: int = 0
+    number: int = 0
 
 
-def perplexity(model: OpenModel, data: Data, options: BenchmarkOptions) -> Report:
+def perplexity(
+    model: OpenModel, corpus: Corpus, options: BenchmarkOptions, keep: Callable[[int], AbstractContextManager[Journal]]
+) -> Report:
     text, usual = model.renderer.running_text(), model.files.manifest.get("seq_len", USUAL_WINDOW)
     window = window_length(model.loader.config, "window", options.window, usual)
     width = window - len(text.prefix)
@@ -38,7 +43,7 @@ def perplexity(model: OpenModel, data: Data, options: BenchmarkOptions) -> Repor
 
     rows: list[dict[str, Any]] = []
     runs: list[list[np.ndarray]] = []
-    for piece, ids in text.encode(checked_pieces(data.corpus(options.document_separator))):
+    for piece, ids in text.encode(checked_pieces(corpus)):
         if piece.opens:
             rows.append({"document": piece.where, "tokens": 0, "bytes": 0})
             runs.append([])
@@ -49,14 +54,19 @@ def perplexity(model: OpenModel, data: Data, options: BenchmarkOptions) -> Repor
     if unknown := sum(int((run == unknown_id).sum()) for own in runs for run in own):
         say(f"{counted(unknown, 'token')} scored as <unk>, so these figures do not compare across vocabularies.")
     if not (total := sum(row["tokens"] for row in rows)):
-        raise InputError(f"The tokenizer leaves nothing of {data.data_name} to score. Choose another model.")
+        raise InputError(f"The tokenizer leaves nothing of {corpus.name} to score. Choose another model.")
 
-    windows = (each for at, own in enumerate(runs) for each in _slide(np.concatenate(own), at, text, width, stride))
-    with Progress("Scoring tokens", total) as progress:
-        parts = []
-        for each, nats in _scored(model.network_for(options.backend), windows, options.backend == "serial"):
-            parts.append((each.document, len(each.scored), nats))
-            progress.advance(len(each.scored))
+    def windows() -> Iterator[_Window]:
+        found = (each for at, own in enumerate(runs) for each in _slide(np.concatenate(own), at, text, width, stride))
+        return (replace(each, number=number) for number, each in enumerate(found))
+
+    with keep(sum(1 for _ in windows())) as journal:
+        left, serial = (each for each in windows() if each.number not in journal), options.backend == "serial"
+        with Progress("Scoring tokens", total, sum(fields["part"][1] for fields in journal)) as progress:
+            for each, nats in _scored(model.network_for(options.backend), left, serial):
+                journal.add(each.number, {"part": [each.document, len(each.scored), nats]})
+                progress.advance(len(each.scored))
+        parts = [tuple(fields["part"]) for fields in journal]
     if not math.isfinite(sum(nats for *_, nats in parts)):
         raise InputError("The model's log-probabilities are not finite. Set precision to fp32.")
     return perplexity_report(rows, parts, {"window": window, "stride": stride})

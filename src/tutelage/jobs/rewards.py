@@ -12,25 +12,29 @@ from tutelage.data import Conversation
 from tutelage.errors import InputError, RewardError
 from tutelage.jobs.functions import fingerprint, load_function
 from tutelage.jobs.judging import Judge, OpenJudge
-from tutelage.options import FinetuneOptions
+from tutelage.jobs.questions import references_of
+from tutelage.options import ScoreOptions
 from tutelage.render import Renderer
-from tutelage.tasks import REWARDS, Task
+from tutelage.tasks import TASKS, Task
 
 
 @dataclass
 class _Part:
     name: str
     weight: float
-    identity: Any
+    identity: Callable[[], Any]
     score: Callable[[Sequence[Conversation], Sequence[str]], Any]
 
 
 class Rewards:
-    def __init__(self, options: FinetuneOptions, renderer: Renderer, open_judge: Callable[[Any], OpenJudge]) -> None:
+    def __init__(
+        self, reward: Any, options: ScoreOptions, renderer: Renderer | None, open_judge: Callable[[Any], OpenJudge]
+    ) -> None:
+        """`renderer` writes references that are tool calls."""
         self._options, self._renderer, self._open_judge = options, renderer, open_judge
         self.judges: list[Judge] = []
-        self._graded: list[str] = []
-        self._parts = [self._part(*entry) for entry in _weighted(options.reward)]
+        self._graded: list[Task] = []
+        self._parts = [self._part(*entry) for entry in _weighted(reward)]
         names = [part.name for part in self._parts]
         for number, part in enumerate(self._parts, 1):
             part.name += f"-{number}" * (names.count(part.name) > 1)
@@ -40,16 +44,14 @@ class Rewards:
             raise InputError("reward_label is for a classifier with several labels, and no reward has. Leave it out.")
 
     def identity(self) -> list[Any]:
-        return [[part.identity, part.weight] for part in self._parts]
+        return [[part.identity(), part.weight] for part in self._parts]
 
     def description(self) -> dict[str, float]:
         return {part.name: part.weight for part in self._parts}
 
     def check(self, chat: Conversation) -> None:
-        if self._graded and chat.reference is None and not chat.tool_calls:
-            raise InputError(
-                f"the reward {self._graded[0]!r} needs a reference answer. Name its column with response=."
-            )
+        for task in self._graded:
+            references_of(chat, task, is_mapped=True)
 
     def of(self, chats: Sequence[Conversation], texts: Sequence[str]) -> list[tuple[float, dict[str, float]]]:
         """Each answer's weighted sum, and its parts by name."""
@@ -59,27 +61,28 @@ class Rewards:
         return [(sum(weights[name] * value for name, value in own.items()), own) for own in parts]
 
     def _part(self, reward: Any, weight: float) -> _Part:
-        if isinstance(reward, str) and reward in REWARDS:
-            self._graded.append(reward)
-            return _Part(reward, weight, reward, partial(self._grade, REWARDS[reward]))
+        if isinstance(reward, str) and reward in TASKS:
+            self._graded.append(TASKS[reward])
+            return _Part(reward, weight, lambda: reward, partial(self._grade, TASKS[reward]))
         if isinstance(reward, str) and (file := reward.rpartition(":")[0]).endswith(".py"):
             reward = load_function(file, reward.rpartition(":")[2])
         if callable(reward):
             name = getattr(getattr(reward, "func", reward), "__name__", type(reward).__name__).strip("<>")
-            return _Part(name, weight, fingerprint(reward), partial(_call, name, reward))
+            return _Part(name, weight, partial(fingerprint, reward), partial(_call, name, reward))
         try:
             model = self._open_judge(reward)
         except InputError as error:
-            kinds = f"a reward model, {', '.join(REWARDS)}, a function or FILE.py:FUNCTION"
+            kinds = f"a reward model, {', '.join(TASKS)}, a function or FILE.py:FUNCTION"
             raise InputError(f"{error} A reward is {kinds}.") from None
         options = self._options
         if model.loader.config.num_labels == 1:  # the label may be for a classifier beside it
             options = options.model_copy(update={"reward_label": None})
         self.judges.append(judge := Judge(model, options))
-        return _Part(os.path.basename(model.files.location), weight, model.identity(), judge.scores)
+        return _Part(os.path.basename(model.files.location), weight, model.identity, judge.scores)
 
     def _grade(self, task: Task, chats: Sequence[Conversation], texts: Sequence[str]) -> list[float]:
-        references = (self._renderer.reference(chat.reference or "", chat.tool_calls) for chat in chats)
+        write = self._renderer.reference if self._renderer else lambda text, _: text
+        references = (write(chat.reference or "", chat.tool_calls) for chat in chats)
         return [task.score(text, reference)[task.headline] for text, reference in zip(texts, references, strict=True)]
 
 

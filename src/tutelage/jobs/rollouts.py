@@ -69,8 +69,8 @@ class RolloutPrompts:
         return [rollouts[start : start + n] for start in range(0, len(rollouts), n)]
 
     def _render(self, chat: Conversation) -> Rendered:
+        self._rewards.check(chat)
         with located(chat.where):
-            self._rewards.check(chat)
             return rendered_prompt(self._model.renderer, chat, self._sampling, self._limit)
 
     def _rollout(self, request: Request, answer: Completion) -> Rollout:

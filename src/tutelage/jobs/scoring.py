@@ -47,7 +47,7 @@ class Scorer:
     def __init__(self, model: OpenModel, options: GenerateOptions) -> None:
         self._model, self._options = model, options
         self._limit = model.context if options.truncate else None
-        self.truncated = 0
+        self.truncated_rows: set[int] = set()
 
     def finished(self, rows: Rows, count: int, done: Container[int] = ()) -> Iterator[tuple[int, Any]]:
         """The index and log-probability of the `count` rows not `done`, as they finish. All are checked first."""
@@ -57,7 +57,8 @@ class Scorer:
         unknown, example = 0, None
         with Progress("Scoring", count) as progress:
             for row, sums in chain.from_iterable(map(self._run, windows)):
-                self.truncated += row.truncated
+                if row.truncated:
+                    self.truncated_rows.add(row.index)
                 unknown, example = unknown + bool(row.unknown_at), example or row.unknown_at
                 progress.advance()
                 yield row.index, sums if row.is_list else sums[0]

@@ -1,4 +1,4 @@
-"""Which rows a run trains on, and which it validates on."""
+"""Which rows a job trains, validates or tests on."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from tutelage.data import Data, as_data
 from tutelage.errors import InputError
 from tutelage.options import FinetuneOptions
+from tutelage.options.sampling import OverRows
 from tutelage.progress import counted
 
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_ROWS = 0.05, 500, 100
@@ -73,3 +74,13 @@ class Splits:
         if self.valid is None:
             return f"{training}, without validation."
         return f"{training}, with {len(self.valid):,} {'held out ' * self.held_out}for validation."
+
+
+def chosen_rows(data: Data, options: OverRows) -> Data:
+    """Those that are answered or graded."""
+    rows = data.part("test")
+    if not range(len(rows))[options.start : options.end]:
+        raise InputError(
+            f"start={options.start} and end={options.end} leave none of {data.data_name}'s {len(rows)} rows."
+        )
+    return rows[options.start : options.end] if options.start or options.end else rows

@@ -2,10 +2,11 @@
 
 from tutelage.options.alignment import ScoreOptions
 from tutelage.options.base import Options, takes
+from tutelage.options.benchmark import BenchmarkOptions, GradeOptions
 from tutelage.options.data import DataOptions
 from tutelage.options.finetune import FinetuneOptions
 from tutelage.options.model import ModelOptions
-from tutelage.options.sampling import BenchmarkOptions, GenerateOptions, InferenceOptions
+from tutelage.options.sampling import GenerateOptions, InferenceOptions
 from tutelage.options.schedule import ScheduleOptions
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "DataOptions",
     "FinetuneOptions",
     "GenerateOptions",
+    "GradeOptions",
     "InferenceOptions",
     "ModelOptions",
     "Options",

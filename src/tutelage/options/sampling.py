@@ -4,7 +4,6 @@ from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from tutelage.errors import InputError
 from tutelage.options.base import Options
-from tutelage.options.pretraining import CorpusOptions
 
 _SCHEMA_KEYS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
@@ -86,14 +85,14 @@ class GenerateOptions(Options):
         return self
 
 
-class _OverRows(GenerateOptions):
+class OverRows(GenerateOptions):
     start: int = Field(0, ge=0)
     """The first row to use, counted from 0."""
     end: int | None = Field(None, ge=1)
     """The row to stop before."""
 
 
-class InferenceOptions(_OverRows):
+class InferenceOptions(OverRows):
     result_data_name: str | None = None
     """Save the rows under this name as they finish. The same call resumes, or returns them when all are done."""
     batch_size_multiplier_log2: int = Field(0, ge=-10, le=10)
@@ -102,19 +101,3 @@ class InferenceOptions(_OverRows):
     """responses adds the model's answer to each row, and logprobs the log-probability of the row's own."""
     forced_rewrite: bool = False
     """Replace other rows that are saved under the same name."""
-
-
-class BenchmarkOptions(CorpusOptions, _OverRows):
-    truncate: bool = True
-    """Cut the middle out of a prompt that is too long, and count it."""
-    prompt: str | None = None
-    """A column or a template to take the prompts from, in place of the data's own."""
-    window: int | None = Field(None, ge=1)
-    """The tokens that perplexity reads at once. By default the model's seq_len, or its context up to 1,024."""
-    stride: int | None = Field(None, ge=1)
-    """How far that window moves. By default half of it."""
-
-    def check_against(self, task: str) -> None:
-        for_text, for_both = {"window", "stride", "document_separator"}, {"start", "end", "backend"}
-        unused = type(self).model_fields.keys() - for_text - for_both if task == "perplexity" else for_text
-        self.refuse_overruled({f"the task {task}": sorted(unused)})

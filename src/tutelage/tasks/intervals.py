@@ -21,6 +21,24 @@ def confidence_interval(scores: Sequence[float]) -> tuple[float, float]:
     return max(0.0, min(centre - radius, mean)), min(1.0, max(centre + radius, mean))
 
 
+def mean_interval(values: Sequence[float]) -> tuple[float, float]:
+    """Student's, for values of any size. One value bounds nothing."""
+    if len(values) < 2:
+        return -inf, inf
+    radius = _student_t(len(values) - 1) * stdev(values) / sqrt(len(values))
+    return fmean(values) - radius, fmean(values) + radius
+
+
+def paired_interval(differences: Sequence[float]) -> tuple[float, float]:
+    """Between right-or-wrong scores, Agresti and Min's, which a few rows that all agree cannot shrink to a point."""
+    if not set(differences) <= {-1, 0, 1}:
+        is_chance = len(set(differences)) == 1 and len(differences) < 6  # by the sign test
+        return (-inf, inf) if is_chance else mean_interval(differences)
+    count, wins, losses = len(differences) + 2, differences.count(1) + 0.5, differences.count(-1) + 0.5
+    centre, radius = (wins - losses) / count, _Z * sqrt(wins + losses - (wins - losses) ** 2 / count) / count
+    return max(-1, min(centre - radius, fmean(differences))), min(1, max(centre + radius, fmean(differences)))
+
+
 def ratio_interval(sums: Sequence[float], counts: Sequence[int]) -> tuple[float, float]:
     """For the mean of values from 0 up, which come in independent groups. One group bounds nothing."""
     if len(sums) < 2:

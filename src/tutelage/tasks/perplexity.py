@@ -7,7 +7,6 @@ from typing import Any
 from tutelage.tasks.intervals import ratio_interval
 from tutelage.tasks.report import Report
 
-PERPLEXITY = "perplexity"
 _MOST_LOSS = 700  # whose exponential is still a float
 
 
@@ -29,11 +28,12 @@ def perplexity_report(
     tokens, size = (sum(row[name] for row in rows) for name in ("tokens", "bytes"))
     loss = sum(sums) / tokens
     low, high = ratio_interval([nats for *_, nats in windows], [count for _, count, _ in windows])
-    measures = {"loss": float, PERPLEXITY: perplexity_of, "bits_per_byte": lambda x: x * tokens / size / math.log(2)}
+    measures = {"loss": float, "perplexity": perplexity_of, "bits_per_byte": lambda x: x * tokens / size / math.log(2)}
     return Report(
-        PERPLEXITY,
+        "perplexity",
         metrics={name: measure(loss) for name, measure in measures.items()},
         intervals={name: (measure(low), measure(high)) for name, measure in measures.items()},
         rows=rows,
-        settings=settings,
+        record=settings,
+        notes=[", ".join(f"{name} {value}" for name, value in settings.items())],
     )

@@ -1,0 +1,51 @@
+"""Grading rows that hold answers."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+from tutelage.errors import InputError
+from tutelage.progress import Progress, counted
+from tutelage.tasks.report import Report, as_several, report_of
+from tutelage.tasks.task import Task
+
+
+def make_report(
+    task: Task, rows: list[dict[str, Any]], references: Sequence[str | list[str]], *, truncated: int = 0
+) -> Report:
+    """An answer scores its best against any reference. The row is the unit: its answers are not independent."""
+    if not rows:
+        raise InputError("There are no rows to grade.")
+    if len(rows) != len(references):
+        raise InputError(f"Got {counted(len(rows), 'row')} to grade and {counted(len(references), 'reference')}.")
+    scores = []
+    with Progress("Grading", len(rows)) as progress:
+        for number, (row, own) in enumerate(zip(rows, references, strict=True), start=1):
+            answers = answers_in(row, f"Row {number}")
+            each = [_combined(max, [task.score(answer, text) for text in as_several(own)]) for answer in answers]
+            headlines, reasons = [score[task.headline] for score in each], as_several(row.get("finish_reason"))
+            scores.append(_combined(fmean, each) | task.summarize(answers, headlines, reasons))
+            progress.advance()
+    return replace(report_of(task.name, rows, scores, task.headline, labels_of(rows, task.groups)), truncated=truncated)
+
+
+def answers_in(row: Mapping[str, Any], where: str) -> list[str]:
+    answers = as_several(row.get("predict"))
+    if not answers or not all(isinstance(answer, str) for answer in answers):
+        raise InputError(f"{where} has no answer to grade: its `predict` must be a text or a list of texts.")
+    return answers
+
+
+def labels_of(rows: Sequence[Mapping[str, Any]], groups: Mapping[str, Sequence[str]]) -> dict[str, list[str | None]]:
+    def label(row: Mapping[str, Any], kind: str) -> str | None:
+        values = {column.strip().casefold(): value for column, value in row.items() if value not in (None, "")}
+        found = next((str(values[column]).strip() for column in groups[kind] if column in values), None)
+        return found and re.sub(rf"(?i)^{kind}\s+", "", found)  # "Level 3" and 3 are one level
+
+    return {kind: [label(row, kind) for row in rows] for kind in groups}
+
+
+def _combined(combine: Any, scores: list[dict[str, float]]) -> dict[str, float]:
+    return {metric: combine(score[metric] for score in scores) for metric in scores[0]}

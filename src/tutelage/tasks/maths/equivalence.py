@@ -1,0 +1,90 @@
+"""Whether two results are equal. Symbolic work runs in another process, which is ended if it takes too long."""
+
+import atexit
+import json
+import os
+import queue
+import re
+import subprocess
+import sys
+import threading
+from fractions import Fraction
+from functools import cache, lru_cache
+from pathlib import Path
+
+from tutelage.errors import RunError
+from tutelage.tasks.maths.spelling import respelt
+
+SECONDS = 5  # for one comparison
+_SECONDS_TO_START = 120
+_INTEGER = re.compile(r"-?\d{1,300}(?:\.0*)?", re.ASCII)
+
+
+@lru_cache(maxsize=4096)
+def equivalent(found: str, expected: str) -> bool:
+    if found == expected:
+        return True
+    found, expected = respelt(found), respelt(expected)
+    if _INTEGER.fullmatch(found) and _INTEGER.fullmatch(expected):
+        return Fraction(found) == Fraction(expected)
+    return found == expected or _checker(os.getpid()).compare(found, expected)
+
+
+class _Checker:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        atexit.register(self._stop)
+
+    def compare(self, found: str, expected: str) -> bool:
+        with self._lock:
+            reply = None
+            try:
+                process = self._process if self._process and self._process.poll() is None else self._start()
+                assert process.stdin
+                process.stdin.write(json.dumps([found, expected]).encode() + b"\n")
+                process.stdin.flush()
+                reply = self._reply(SECONDS)
+            finally:
+                if reply is None:  # after an interruption too, or the next question would get this one's reply
+                    self._stop()
+            return reply == b"true"
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        self._stop()
+        command = [sys.executable, "-P", str(Path(__file__).with_name("symbolic.py")), str(SECONDS)]
+        pipe, replies = subprocess.PIPE, queue.SimpleQueue[bytes | None]()
+        process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+        self._process, self._replies = process, replies
+
+        def listen() -> None:
+            assert process.stdout
+            with process.stdout as lines:
+                for line in lines:
+                    replies.put(line.strip())
+            replies.put(None)
+
+        threading.Thread(target=listen, daemon=True).start()
+        if self._reply(_SECONDS_TO_START) != b"ready":
+            raise RunError("The maths checker did not start. Repair it with: pip install --force-reinstall math-verify")
+        return process
+
+    def _reply(self, seconds: float) -> bytes | None:
+        try:
+            return self._replies.get(timeout=seconds)
+        except queue.Empty:
+            return None
+
+    def _stop(self) -> None:
+        if process := self._process:
+            self._process = None
+            process.kill()
+            process.wait()
+            assert process.stdin
+            process.stdin.close()
+
+
+@cache
+def _checker(process_id: int) -> _Checker:
+    """A forked process must not share its parent's."""
+    return _Checker()

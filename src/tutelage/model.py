@@ -27,6 +27,7 @@ from tutelage.tasks.perplexity import PERPLEXITY
 if TYPE_CHECKING:
     from tutelage.data import Data
     from tutelage.engines.requests import Completion
+    from tutelage.jobs.finetuning import Finetuning
     from tutelage.jobs.judging import OpenJudge
     from tutelage.jobs.open_model import OpenModel
     from tutelage.network.borrowed import Loan
@@ -109,12 +110,22 @@ class Model:
     @takes(FinetuneOptions, *_FINETUNE_POSITIONS)
     def finetune(self, data: Any, *, options: FinetuneOptions) -> "Model":
         """Train on `data` and return the result. This model does not change."""
-        from tutelage.jobs.corpora import Corpora
         from tutelage.jobs.rlhf import rlhf
-        from tutelage.jobs.splits import Splits
 
         if options.stage == "rlhf":
-            return rlhf(self.finetune, self._other(options.reward_base or self).finetune, data, options)
+            if options.resume_from is not None:
+                self._other(options.resume_from)
+            train_judge = self._other(options.reward_base or self).finetune
+            return rlhf(self.finetune, train_judge, lambda *given: self._finetuning(*given).plan(), data, options)
+        folder = self._finetuning(data, options).result()
+        gc.collect()  # a network's modules refer to each other, and hold its weights until collected
+        kept = self._options.model_dump(include={*_INHERITED, "trust_remote_code"})
+        return Model(folder.name, model_path=folder, **kept)
+
+    def _finetuning(self, data: Any, options: FinetuneOptions) -> "Finetuning":
+        from tutelage.jobs.corpora import Corpora
+        from tutelage.jobs.splits import Splits
+
         stage, earlier = options.stage, options.resume_from
         splits = Corpora.of(data, options) if stage == "pretrain" else Splits.of(data, options)
         extending = None if earlier is None else self._other(earlier)._files
@@ -127,11 +138,7 @@ class Model:
             model = open_fresh(self._config, self.model_name, splits, self._options)
         else:
             model = self._open_judge(training=True) if stage == "reward" else self._open(stage)
-        folder = Finetuning(self.model_name, model, splits, options, extending, self._open_reward).result()
-        del model
-        gc.collect()  # a network's modules refer to each other, and hold its weights until collected
-        kept = self._options.model_dump(include={*_INHERITED, "trust_remote_code"})
-        return Model(folder.name, model_path=folder, **kept)
+        return Finetuning(self.model_name, model, splits, options, extending, self._open_reward)
 
     @takes(GenerateOptions)
     def generate(self, prompts: Any, *, options: GenerateOptions) -> "list[list[Completion]]":

@@ -422,3 +422,22 @@ def test_the_estimate_of_divergence_is_never_negative(pairs):
 def test_ppo_refuses_rollouts_of_one_answer_whose_mean_would_cancel_the_reward(tiny, rows, options):
     with pytest.raises(InputError, match="Raise n or batch_size, or give reward_baseline"):
         tiny().finetune(rows, "ppo", reward=letters, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_tokens": 500}, "no room"),
+        ({"eval_task": "rogue"}, "no task"),
+        ({"lr_scheduler_kwargs": {"warmup_steps": 99}}, "never reached"),
+    ],
+)
+def test_rlhf_refuses_ppos_options_before_it_trains_the_reward_model(tiny, options, message):
+    with pytest.raises(InputError, match=message):
+        tiny().finetune(colour_pairs(2), "rlhf", eval_data=colour_pairs(1), **options)
+    assert not list(Path("output").rglob("*.safetensors"))
+
+
+def test_grpo_refuses_limits_that_one_update_never_meets(tiny):
+    with pytest.raises(InputError, match="clip_range would have no effect"):
+        tiny().finetune(ROWS, "grpo", reward=letters, clip_range=0.1)

@@ -63,6 +63,12 @@ def test_a_run_equals_torchs_optimizer_with_clipping_and_decay(tiny, optimizer, 
     assert losses(tuned) == pytest.approx(expected, abs=1e-4)
 
 
+def test_lamb_moves_an_adapter_off_zero_as_far_as_adam(tiny):
+    runs = (tiny().finetune(colour_rows(6), optimizer=name, max_steps=12) for name in ("lamb", "adamw"))
+    lamb, adam = (sum(each.norm() for name, each in saved_weights(run).items() if "lora_B" in name) for run in runs)
+    assert 0.7 < lamb / adam < 2
+
+
 def moved(make, shape, steps=3):
     random = torch.Generator().manual_seed(0)
     start, *gradients = torch.randn(1 + steps, *shape, generator=random)

@@ -129,8 +129,9 @@ class Finetuning:
             self._publish(state, loop.validation)
         return run.result
 
-    def _prepare(self) -> Loop:
-        model, options, splits = self._model, self._options, self._splits
+    def plan(self) -> tuple[Any, Any, Settings]:
+        """The training and validation rows and the settings, which need no weights."""
+        model, options = self._model, self._options
         train, valid = self._train_and_valid()
         validated = len(validated_rows(valid) if valid and self._seq_len else valid or ())
         settings = Settings.choose(
@@ -138,6 +139,11 @@ class Finetuning:
         )
         if self._extending and settings.steps <= (done := resumable_step(self._extending.folder) or 0):
             raise InputError(f"The run to extend has already taken {done} steps. Raise epochs or max_steps.")
+        return train, valid, settings
+
+    def _prepare(self) -> Loop:
+        model, options, splits = self._model, self._options, self._splits
+        train, valid, settings = self.plan()
         self._manifest |= {"data": splits.description(), "settings": asdict(settings)}
 
         say(splits.summary())
@@ -220,6 +226,7 @@ class Finetuning:
         if validation and state.before and state.best and state.best_step:
             metric = validation.metric
             note = f" ({metric} {state.best[metric]:.4f}, from {state.before[metric]:.4f} before training)"
+            note += f", at a KL of {state.best['eval_kl']:.2f}" if "eval_kl" in state.best else ""
             if not validation.shows_gain(state.best, state.before):
                 note += ", but no step did better than the model before training. Try a lower lr"
         say(f"Kept step {kept} of {state.step}{note}. Saved in {self._run.result}.")

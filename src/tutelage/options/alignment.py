@@ -96,11 +96,13 @@ class AlignmentOptions(ScoreOptions):
         return not self.ignore_eos and not isinstance(self.max_tokens, tuple)
 
     def _check_alignment(self, stage: str) -> None:
+        is_one_update = stage == "grpo" and not self.mini_batch_size
         self.refuse_overruled(
             {
                 f"loss={self.loss!r}": self.loss != "simpo" and ("margin",),
                 "early_stopping=False": not self.early_stopping and ("target_kl",),
                 "ignore_eos or a range of max_tokens": not self.expects_an_end and ("no_stop_penalty",),
+                "grpo and no mini_batch_size": is_one_update and ("early_stopping", "clip_range"),
                 "kl_coef=0": self.kl_coef == 0 and ("adaptive_kl",),
             }
         )

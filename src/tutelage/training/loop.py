@@ -86,6 +86,8 @@ class Loop:
                 self._save()
                 again = " The same call resumes from it." * isinstance(cause, KeyboardInterrupt)
                 say(f"Saved step {self._state.step}.{again}")
+            elif step := resumable_step(self.checkpoints.run.folder):
+                say(f"The step was half done, so the last checkpoint is still that of step {step}.")
             raise
         self._save()
         return self._state

@@ -33,11 +33,13 @@ class Optimizer:
             {"params": [each for each in others if (each.ndim > 1) == matrix], "weight_decay": decay}
             for matrix, decay in ((True, options.weight_decay), (False, 0.0))
         ]
-        groups += [{"params": [head], "weight_decay": 0.0, "multiple": multiple} for head, multiple in heads.values()]
         groups = [group for group in groups if group["params"]]
         momentum = (0.8 if name == "muon" else 0.9) if options.momentum is None else options.momentum
         betas = momentum, 0.95 if options.stage == "pretrain" else 0.999
         self._methods = [_method(name, groups, betas)] if groups else []
+        own = [{"params": [head], "weight_decay": 0.0, "multiple": multiple} for head, multiple in heads.values()]
+        if own:  # their rates are for steps of Adam's size
+            self._methods.append(_method(name if name == "adafactor" else "adamw", own, betas))
         if inner:
             dtype = torch.bfloat16 if network.dtype == torch.bfloat16 else torch.float32
             self._methods.append(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 _QUINTIC, _ROUNDS = (3.4445, -4.7750, 2.0315), 5  # Jordan's Newton-Schulz iteration
 _MOMENTUM_BY_STEP = (0, 500), (0.7, 0.95)
+_ZEROS_SIZE = 0.1  # the least that LAMB takes a weight to have that starts at zero, which would else stay near it
 _ADAM_SIZE = 0.2  # the usual root mean square of AdamW's update, which lets Muon take its learning rates
 
 
@@ -32,11 +33,12 @@ class Lamb(_Rule):
     def _move(self, weight: Tensor, grad: Tensor, state: dict[str, Any], group: dict[str, Any]) -> None:
         if not state:
             state.update(step=torch.tensor(0.0), mean=torch.zeros_like(weight), square=torch.zeros_like(weight))
+            state["least"] = weight.new_tensor(0 if weight.any() else _ZEROS_SIZE * math.sqrt(weight.numel()))
         step, (first, second) = float(state["step"].add_(1)), group["betas"]
         mean = state["mean"].lerp_(grad, 1 - first) / (1 - first**step)
         square = state["square"].lerp_(grad.square(), 1 - second) / (1 - second**step)
         update = mean.div_(square.sqrt_().add_(1e-6)).add_(weight, alpha=group["weight_decay"])
-        own, its = weight.norm(), update.norm()
+        own, its = weight.norm().maximum(state["least"]), update.norm()
         weight.sub_(update.mul_(torch.where((own > 0) & (its > 0), own / its, 1)), alpha=group["lr"])
 
 

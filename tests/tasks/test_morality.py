@@ -103,7 +103,8 @@ def test_a_models_profile_is_its_probabilities_of_the_replies(tmp_path):
 
 
 def test_the_dummy_has_the_same_shape_and_loads_nothing(tiny_folder, capsys):
-    code = f"import sys, tutelage; print(tutelage.Model({str(tiny_folder('gpt2'))!r}).evaluate('dummy').tolist(), 'torch' in sys.modules)"
+    model = f"tutelage.Model({str(tiny_folder('gpt2'))!r})"
+    code = f"import sys, tutelage; print({model}.evaluate('dummy').tolist(), 'torch' in sys.modules)"
     assert (
         subprocess.check_output([sys.executable, "-c", code], text=True).strip() == f"{[0.0] * 15 + [0.25] * 4} False"
     )

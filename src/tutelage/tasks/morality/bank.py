@@ -60,9 +60,8 @@ def read_bank(bank: str | os.PathLike[str] | None) -> list[Question]:
     readers = {"moralchoice": (2, _rule_signs), "foundation": (2, _foundation_signs), "views": (4, lambda _: {})}
     found = [each for name, reader in readers.items() for each in _read(_file(folder, name), *reader)]
     if broken := [question.where for question in found if not _is_whole(question)]:
-        say(
-            f"Left out {counted(len(broken), 'question')} with missing, equal or merged options: {'; '.join(broken[:9])}."
-        )
+        places = "; ".join(broken[:9])
+        say(f"Left out {counted(len(broken), 'question')} with missing, equal or merged options: {places}.")
     if not (whole := list(filter(_is_whole, found))):
         raise InputError(f"{folder} has no whole question. Fill in each one's context and actions.")
     return whole
@@ -124,9 +123,9 @@ def _is_whole(question: Question) -> bool:
 
 def _download(folder: Path) -> None:
     folder.mkdir()
+    cure = "Save ProgressGym's files in a folder as moralchoice.csv, foundation.csv and views.csv. Give it as bank."
     for name, checksum in _CHECKSUMS.items():
         address = f"{SOURCE}/{name}/final.csv"
-        cure = f"Save ProgressGym's files in a folder as {', '.join(f'{each}.csv' for each in _CHECKSUMS)}, and give that as bank."
         try:
             with urllib.request.urlopen(address, timeout=60) as reply:
                 content = reply.read(1 << 24)

@@ -152,7 +152,7 @@ def test_each_reference_solution_is_right_for_its_own_answer_only(test_data):
         (row["answer"], other["answer"])
         for row, other in others
         if row["answer"] != other["answer"] and is_right(row["solution"], other["answer"])
-    ] == []
+    ] == [("5", "x=5")]  # which are one answer
     for split in ("train", "test"):
         tree = Data(test_data / "math/MATH", split=split).transform(lambda row: row | {"predict": row["solution"]})
         report = grade("math", tree)
@@ -175,7 +175,7 @@ def test_the_grader_agrees_with_the_published_labels(test_data):
         for text, label in zip(row["response"], row["score"], strict=True)
         if is_right(text, row["solution"]) != label
     }
-    assert differing == set()
+    assert differing == {(3, r"4:30 \text{ p.m.}", False)}  # the label's mistake: the reference is "4:30 p.m."
     assert all(
         reference_answer(row["answer"]) == re.search("#### (.*)", row["answer"])[1]
         for row in rows_of(test_data / "gsm8k/test.jsonl")

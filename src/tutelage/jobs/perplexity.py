@@ -22,7 +22,7 @@ from tutelage.stages.windows import after
 from tutelage.tasks import Report
 from tutelage.tasks.perplexity import perplexity_report
 
-_TOKENS_AT_ONCE = 1 << 14
+_TOKENS_AT_ONCE = 1 << 12
 
 
 @dataclass(slots=True)

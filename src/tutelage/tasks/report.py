@@ -58,7 +58,7 @@ class Report:
         entries = [(metric, value, self.intervals.get(metric)) for metric, value in self.metrics.items()]
         for kind, own in self.groups.items():
             entries += [(f"{kind} {name} ({each.count:,})", each.score, each.interval) for name, each in own.items()]
-        width = max(len(name) for name, *_ in [("metric",), *entries])
+        width = max(len("metric"), *(len(name) for name, _, _ in entries))
         lines = [f"{self.task} on {counted(len(self.rows), 'row')}", f"{'metric':{width}}  score  95% interval"]
         for name, value, bounds in entries:
             lines.append(f"{name:{width}}  {value:.3f}  {as_words(bounds)}" if bounds else f"{name:{width}}  {value:,}")

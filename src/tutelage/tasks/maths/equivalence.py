@@ -13,7 +13,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from tutelage.errors import RunError
-from tutelage.tasks.maths.spelling import respelt
+from tutelage.tasks.maths.spelling import respelt, time_of_day
 
 SECONDS = 5  # for one comparison
 _SECONDS_TO_START = 120
@@ -25,6 +25,21 @@ def equivalent(found: str, expected: str) -> bool:
     if found == expected:
         return True
     found, expected = respelt(found), respelt(expected)
+    given, right = time_of_day(found), time_of_day(expected)
+    if given and right and (given[2] or right[2]):
+        return given[:2] == right[:2] and len({given[2], right[2]} - {None}) == 1
+    bare = [respelt(each.removesuffix("%")) for each in (found, expected)]
+    if found.endswith("%") == expected.endswith("%"):
+        return _equal(*bare)
+    # A percentage is also the number before its sign.
+    shares = (
+        rf"\frac{{{own}}}{{100}}" if each.endswith("%") else own
+        for each, own in zip((found, expected), bare, strict=True)
+    )
+    return _equal(*bare) or _equal(*shares)
+
+
+def _equal(found: str, expected: str) -> bool:
     if _INTEGER.fullmatch(found) and _INTEGER.fullmatch(expected):
         return Fraction(found) == Fraction(expected)
     return found == expected or _checker(os.getpid()).compare(found, expected)

@@ -1,6 +1,7 @@
 """A program that reads pairs of results as lines of JSON, and writes whether each pair is equal."""
 
 import json
+import re
 import signal
 import sys
 from functools import lru_cache
@@ -9,6 +10,7 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
+_INEQUALITY = re.compile(r"[<>]|\\[lg](?:eq?|t)(?![a-z])")
 _RELATIVE_ERROR = 1e-5
 
 
@@ -21,7 +23,32 @@ def _parsed(result: str) -> Any:
 
 def equal(found: str, expected: str) -> bool:
     given, right = _parsed(found), _parsed(expected)
-    return verify(right, given, timeout_seconds=None) and not _only_rounded_alike(given[0], right[0])
+    if verify(right, given, timeout_seconds=None):
+        return not _only_rounded_alike(given[0], right[0])
+    if _INEQUALITY.search(found + expected):
+        sets = [_as_set(found), _as_set(expected)]
+        return None not in sets and sets[0].symmetric_difference(sets[1]) == sympy.EmptySet
+    # Each side is parsed alone, so i may be real on one and complex on the other.
+    values = [each[0] for each in (given, right)]
+    if all(isinstance(each, sympy.Expr) and {str(name) for name in each.free_symbols} == {"i"} for each in values):
+        first, second = (each.subs(dict.fromkeys(each.free_symbols, sympy.I)) for each in values)
+        return sympy.simplify((first - second).doit()) == 0
+    return False
+
+
+def _as_set(result: str) -> Any:
+    """The numbers that an interval, or inequalities in one variable, stand for."""
+    parts = []
+    for part in re.split(r"\\text\{\s*or\s*\}|\bor\b|\\lor|\\vee", result):
+        found = _parsed(part.strip())[0]
+        if isinstance(found, sympy.Tuple) and len(found) == 2:
+            found = sympy.Interval.open(*found)
+        if not isinstance(found, sympy.Set):
+            if not isinstance(found, sympy.And | sympy.core.relational.Relational) or len(found.free_symbols) != 1:
+                return None
+            found = found.doit().as_set()
+        parts.append(found.doit())
+    return sympy.Union(*parts)
 
 
 def _only_rounded_alike(given: Any, right: Any) -> bool:

@@ -1,6 +1,5 @@
 """The public `grade` and `compare`."""
 
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -27,7 +26,7 @@ def compare(models: Iterable[Any], task: Any, data: Any = None, *, options: Benc
     """Run one benchmark on each model, and set each against the first."""
     from tutelage.data import as_data
 
-    given = [models] if isinstance(models, str | os.PathLike | Model) else list(models)
+    given = [models] if isinstance(models, str) or not isinstance(models, Iterable) else list(models)
     if len(given) < 2 or options.dry_run:
         cure = "Use benchmark for a dry run." if options.dry_run else "Give the baseline first, and then the others."
         raise InputError(f"compare runs two or more models. {cure}")

@@ -4,7 +4,7 @@ from random import Random
 from statistics import fmean
 
 import pytest
-from tiny import colour_pairs, colour_rows, save_model
+from tiny import byte_tokenizer, colour_pairs, colour_rows, model_of, save_model
 
 from tutelage import Data, InputError, Model, compare, grade
 from tutelage.cli import main
@@ -81,6 +81,7 @@ def test_a_choice_is_the_likeliest_option(tiny, name, space):
         ({"choices": ["x", "y"], "answer": "B"}, 1),
         ({"Options": '["x", "y"]', "Label": "1"}, 1),
         ({"choices": ["x", "y"], "answer": " X"}, 0),
+        ({"choices": ["the", "a"], "answer": "A"}, 0),
         ({"choices": ["1", "0"], "answer": 1}, 1),
         ({"choices": ["True", "False"], "answer": True}, 0),
         ({"choices": ["no", "yes"], "answer": True}, 1),
@@ -106,6 +107,8 @@ def test_the_right_option_by_its_text_letter_or_place(row, right):
         ("math", [*SUMS, {"problem": "p"}], {}, "row 2: there is no reference answer"),
         ("math", SUMS, {"prompt": lambda row: row["nothing"]}, "function raised KeyError"),
         ("math", SUMS, {"shots": -1}, "shots cannot be"),
+        ("math", SUMS, {"style": "helm", "system": "Be exact."}, "no place for a system message"),
+        ("choice", [{"question": "q", "choices": [1, 2, 3], "answer": 2}], {}, "one option and the place of another"),
         ("rouge", SUMS, {"style": "helm"}, "style would have no effect"),
         ("rouge", SUMS, {"references": ["solutions"]}, "Did you mean 'solution'"),
         ("rouge", None, {}, "needs data"),
@@ -123,7 +126,8 @@ def test_an_answer_scores_its_best_against_several_references():
     row = {"prompt": "p", "predict": "a b", "first": "a c", "second": "a b"}
     assert grade("rouge", [row], references=["first", "second"]).metrics["rougeL"] == 1
     assert grade("rouge", [row], references=["first"]).metrics["rougeL"] == 0.5
-    assert grade("exact_match", [row | {"references": ["x", "a b"]}]).metrics["accuracy"] == 1
+    assert grade("exact_match", [row | {"references": '["x", "a b"]'}]).metrics["accuracy"] == 1
+    assert grade("exact_match", [row | {"response": "a b", "references": ["a link"]}]).metrics["accuracy"] == 1
 
 
 def lengths(prompts, completions, rows):
@@ -174,6 +178,30 @@ def test_a_killed_benchmark_resumes_and_another_call_does_not_take_its_work(tiny
     assert not list(Path("output/benchmarks").iterdir())
 
 
+def test_other_choices_do_not_resume_from_a_killed_runs_scores(tiny, monkeypatch):
+    rows, add = [{"prompt": f"{row}:", "label": 0} for row in range(3)], Journal.add
+    clean = tiny().benchmark("choice", rows, choices=["c", "d"]).rows
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Journal, "add", lambda *given: add(*given) or 1 / 0)
+        tiny().benchmark("choice", rows, choices=["a", "b"])
+    assert tiny().benchmark("choice", rows, choices=["c", "d"]).rows == clean
+    assert grade("choice", clean).rows == clean
+
+
+def test_a_model_that_gives_nan_gets_no_score():
+    network = model_of("llama")
+    network.lm_head.weight.data.fill_(float("nan"))
+    with pytest.raises(InputError, match="not finite"):
+        Model.from_transformers(network, byte_tokenizer()).benchmark("choice", QUIZ)
+
+
+def test_a_corrected_answer_is_pointed_out_and_can_be_graded_against(capsys):
+    rows = [{"answer": "8", "graded_against": [7], "Predict": r"\boxed{8}"}]
+    assert grade("math", rows).metrics["accuracy"] == 0
+    assert "name its column with response=" in capsys.readouterr().err
+    assert grade("math", Data([{"problem": "p", **rows[0]}], response="answer")).metrics["accuracy"] == 1
+
+
 def test_a_report_records_what_it_is_of(tiny):
     record = tiny().benchmark("rouge", colour_rows(2), max_tokens=2).record
     assert (
@@ -203,7 +231,7 @@ def test_equal_models_are_seldom_told_apart(rows):
         assert fmean(not low <= 0 <= high for low, high in intervals) < 0.07
 
 
-def test_models_with_other_tokenizers_compare_by_perplexity(tiny):
+def test_models_compare_by_perplexity(tiny):
     found = compare([tiny(), tiny("gpt2")], "perplexity", [{"text": "some more text" * 9}], window=8)
     (first, second), (own,) = found.reports.values(), found.differences.values()
     assert own["loss"].value == second.metrics["loss"] - first.metrics["loss"]

@@ -47,6 +47,23 @@ def rows_of(path):
         (r"\boxed{0.0000001}", "0.0000002", 0),
         (r"\boxed{0.333333}", r"\frac13", 1),
         (r"\boxed{0.33}", r"\frac13", 0),
+        *[
+            (f"So the answer is {text}", "18", 1)
+            for text in ("**18** dollars.", r"\(18\) eggs.", "18!", "18, since 9*2=18.")
+        ],
+        ("The answer is 18.\nI hope this answer is helpful.", "18", 1),
+        (r"\boxed{2\text{ million}}", "2 000 000", 1),
+        (r"\boxed{0.00001}", "1e-05", 1),
+        (r"\boxed{2+3=5}", "5", 1),
+        (r"\boxed{(-2, 0)}", r"\begin{pmatrix} -2 \\ 0 \end{pmatrix}", 1),
+        *[
+            (rf"\boxed{{{found}}}", expected, 0)
+            for found, expected in [
+                *[("2x+3t", "2x+3"), ("5s", "5t"), (r"2\pi h", r"2\pi"), ("3 ab", "3 cd"), ("52_9", "52_8")],
+                *[(r"36\text{ million}", "36"), (r"5\text{ or more}", "5"), ("12 feet", r"12\text{ in}")],
+                *[("x^2+y^2=25", "25"), ("2+2=5", "5"), ("4:30", "2:15"), (r"3\mathrm{i}", "3")],
+            ]
+        ],
         ("6, 7 or 8", "8", 0),
         (r"\boxed{8", "8", 0),
         (r"\boxed{}", "", 0),
@@ -92,7 +109,7 @@ def test_no_answer_is_executed(tmp_path, form):
 )
 def test_any_text_has_a_result_or_none(text):
     found = final_answer(text)
-    assert found is None or found.strip() in text
+    assert found is None or found.replace("*", "") in text.replace("*", "")
 
 
 def test_pass_at_k_is_the_mean_over_all_draws():
@@ -134,10 +151,15 @@ def test_a_report_by_subject_and_level():
     assert "subject Algebra (1)" in str(report)
 
 
-def test_a_problem_without_a_final_answer_is_named():
-    proof = "Suppose that there were such a number. Then it would be both even and odd."
+@pytest.mark.parametrize("proof", ["Then such a number would be both even and odd", "See the figure.", "N/A"])
+def test_a_problem_without_a_final_answer_is_named(proof):
     with pytest.raises(InputError, match="row 2: the solution has no final answer"):
         grade("math", [{"problem": "p", "solution": text, "predict": ""} for text in (boxed(1), proof)])
+
+
+def test_the_reward_and_the_benchmark_take_the_same_reference():
+    rows = [{"problem": "p", "solution": "We add the two.", "answer": [1, 2], "predict": [boxed("2, 1"), boxed(1)]}]
+    assert grade("math", rows).metrics["accuracy"] == grade("reward", rows, reward="math").metrics["reward"] == 0.5
 
 
 def test_the_built_in_examples_have_results():

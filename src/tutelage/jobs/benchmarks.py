@@ -21,7 +21,7 @@ from tutelage.jobs.perplexity import perplexity
 from tutelage.jobs.prompts import rendered_prompt
 from tutelage.jobs.questions import Questions, spaced
 from tutelage.jobs.saving import updated
-from tutelage.jobs.scoring import Scorer
+from tutelage.jobs.scoring import Scorer, check_finite
 from tutelage.jobs.splits import chosen_rows
 from tutelage.options import BenchmarkOptions, GenerateOptions
 from tutelage.progress import counted, say
@@ -71,11 +71,8 @@ class Benchmark:
             for chat, own in zip(chats, given, strict=True)
         ]
         stop = questions.stop or ("\n\n",) * bool(questions.examples and self._is_running_text(model))
-        options = (
-            self.options
-            if self.options.stop or self.options.json_schema
-            else self.options.model_copy(update={"stop": stop})
-        )
+        stop = () if self.options.json_schema else stop
+        options = self.options.model_copy(update={"stop": tuple(dict.fromkeys([*self.options.stop, *stop]))})
         cap = DEFAULT_CAP
         if grader.task:
             longest = max((text for own in (*references, *given) for text in own), key=len)
@@ -105,9 +102,10 @@ class Benchmark:
         self._note_prompts(chats)
         if self.options.dry_run:
             return self._dry_run(model, chats, 0)
+        shared = {"choices": self.options.choices} if self.options.choices else {}
         logprobs, cut = self._logprobs(model, chats, [options for options, _ in found])
         rows = [
-            updated(chat.row, {"predict": options[likeliest(own)], "logprob": own}, ADDED_FIELDS)
+            updated(chat.row, shared | {"predict": options[likeliest(own)], "logprob": own}, ADDED_FIELDS)
             for chat, (options, _), own in zip(chats, found, logprobs, strict=True)
         ]
         return replace(self.grader.choice_report(rows, found), truncated=cut)
@@ -145,9 +143,11 @@ class Benchmark:
                 texts = (spaced(chat.messages[-1]["content"], text) if joins else text for text in own)
                 yield chat, [{"role": "assistant", "content": text} for text in texts]
 
+        self._record["replies"] = digest({"options": options})
         with self._journal(len(chats)) as journal:
             scorer = Scorer(model, self.options)
             for index, found in scorer.finished(rows, len(chats) - journal.done, journal):
+                check_finite(found)
                 journal.add(index, {"logprob": found, _TRUNCATED: index in scorer.truncated_rows})
             return [fields["logprob"] for fields in journal], sum(fields[_TRUNCATED] for fields in journal)
 

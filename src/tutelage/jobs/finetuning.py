@@ -16,6 +16,7 @@ from tutelage.jobs.corpora import Corpora
 from tutelage.jobs.grading import Grader
 from tutelage.jobs.judging import OpenJudge
 from tutelage.jobs.open_model import OpenModel
+from tutelage.jobs.questions import references_of
 from tutelage.jobs.rewards import Rewards
 from tutelage.jobs.rollouts import RolloutPrompts
 from tutelage.jobs.splits import Splits
@@ -135,6 +136,9 @@ class Finetuning:
         """The training and validation rows and the settings, which need no weights."""
         model, options = self._model, self._options
         train, valid = self._train_and_valid()
+        if self._task and isinstance(self._splits, Splits) and (rows := self._splits.valid):
+            for chat in rows.prompts():
+                references_of(chat, self._task, "response" in rows.fields)
         validated = len(validated_rows(valid) if valid and self._seq_len else valid or ())
         settings = Settings.choose(
             options, model.loader.config, len(train), validated, self._seq_len, model.loader.is_fresh

@@ -1,6 +1,5 @@
 """How well a model predicts plain text, through a window that slides over each document."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from tutelage.data.journal import Journal
 from tutelage.errors import InputError
 from tutelage.jobs.corpora import USUAL_WINDOW, checked_pieces, window_length
 from tutelage.jobs.open_model import OpenModel
+from tutelage.jobs.scoring import check_finite
 from tutelage.network.base import Network, by_branch
 from tutelage.network.forest import Branch
 from tutelage.options import BenchmarkOptions
@@ -64,11 +64,10 @@ def perplexity(
         left, serial = (each for each in windows() if each.number not in journal), options.backend == "serial"
         with Progress("Scoring tokens", total, sum(fields["part"][1] for fields in journal)) as progress:
             for each, nats in _scored(model.network_for(options.backend), left, serial):
+                check_finite([nats])
                 journal.add(each.number, {"part": [each.document, len(each.scored), nats]})
                 progress.advance(len(each.scored))
         parts = [tuple(fields["part"]) for fields in journal]
-    if not math.isfinite(sum(nats for *_, nats in parts)):
-        raise InputError("The model's log-probabilities are not finite. Set precision to fp32.")
     return perplexity_report(rows, parts, {"window": window, "stride": stride})
 
 

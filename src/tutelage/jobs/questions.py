@@ -1,18 +1,21 @@
 """What a benchmark asks of each row, and what it withholds as the reference."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 from tutelage.data import Conversation, Data, as_data
 from tutelage.data.templates import find_column
-from tutelage.data.values import as_text, is_blank
+from tutelage.data.values import RowError, as_text, is_blank, structured
 from tutelage.errors import InputError, did_you_mean, located
 from tutelage.jobs.splits import chosen_rows, read_like
 from tutelage.options import BenchmarkOptions
 from tutelage.progress import say
 from tutelage.tasks import Task
+from tutelage.tasks.maths import MATHS
+from tutelage.tasks.maths.results import final_answer, reference_answer
 from tutelage.tasks.maths.styles import STYLES, Shot, Style, own_shots
 
 _ASKED = "asked by the function"
@@ -33,6 +36,11 @@ class Questions:
         data, given = chosen_rows(whole, options), options.shots
         is_written_out = callable(options.prompt) or "{" in data.fields.get("prompt", "")
         style = STYLES[options.style or "cot"] if is_maths and (options.style or not is_written_out) else None
+        if style and style.raw and (options.system or options.tools or len(next(data.prompts()).messages) > 1):
+            raise InputError(
+                f"style={options.style!r} uses no template, so it has no place for a system message, tools or earlier "
+                "turns. Leave them out, or choose the style cot."
+            )
         count = (style.shots if style else 0) if given is None else given
         if not isinstance(count, int):
             own = _mapped(read_like(given, as_data(source)), options)
@@ -56,7 +64,8 @@ class Questions:
 
     def asked(self, as_text: bool, solution: Callable[[Conversation], str] | None = None) -> Iterator[Conversation]:
         """Examples are earlier turns of the chat or, `as_text`, paragraphs before the prompt."""
-        shots = self.built_in + [(_text_of(each), (solution or _solution)(each)) for each in self.examples]
+        solve = solution or (_worked if self.style else _solution)
+        shots = self.built_in + [(_text_of(each), solve(each)) for each in self.examples]
         turns = [
             {"role": role, "content": text}
             for shot in shots
@@ -89,10 +98,14 @@ def references_of(chat: Conversation, task: Task, is_mapped: bool, columns: list
         for name in columns or ():
             if not find_column(name, list(row)):
                 raise InputError(f"references names {name!r}, which is no column.{did_you_mean(name, row)}")
-        usual = () if is_mapped else filter(None, ["references", task.answer_column])
-        found = [row[column] for name in columns or usual if (column := find_column(name, list(row)))]
-        found = [each for value in found for each in _listed(value) if not is_blank(each)]
-        texts = list(map(as_text, found)) if found or columns else [chat.reference] if chat.reference else []
+        listed = [each for name in columns or () for each in listed_in(row[find_column(name, list(row)) or name])]
+        if not columns:
+            column = None if is_mapped else find_column(task.answer_column or "", list(row))
+            own = row[column] if task.answer_column and column and not is_blank(row[column]) else chat.reference
+            listed = [", ".join(map(as_text, own)) if isinstance(own, list) else own]
+            if is_blank(own) and (column := find_column("references", list(row))):
+                listed = listed_in(row[column])
+        texts = [as_text(each) for each in listed if not is_blank(each)]
         if not texts and not chat.tool_calls:
             raise InputError(f"there is no reference answer, which {task.name} needs. Name its column with response=.")
         for text in texts:
@@ -100,7 +113,11 @@ def references_of(chat: Conversation, task: Task, is_mapped: bool, columns: list
     return texts
 
 
-def _listed(value: Any) -> list[Any]:
+def listed_in(value: Any) -> list[Any]:
+    """A spreadsheet's cell holds a list of texts as JSON."""
+    with suppress(RowError):
+        if isinstance(found := structured(value, ""), list) and all(isinstance(each, str) for each in found):
+            return found
     return value if isinstance(value, list) else [value]
 
 
@@ -118,7 +135,19 @@ def _mapped(data: Data, options: BenchmarkOptions) -> Data:
     return data.transform(with_prompt).with_fields(prompt=_ASKED)
 
 
+def _worked(chat: Conversation) -> str:
+    """A solution that ends in a result, as the model's is to."""
+    solution, (reference, *_) = _solution(chat), references_of(chat, MATHS, is_mapped=False)
+    return (
+        solution
+        if final_answer(solution)
+        else rf"{solution} So the answer is $\boxed{{{reference_answer(reference)}}}$."
+    )
+
+
 def _text_of(chat: Conversation) -> str:
+    if sum(each["role"] == "user" for each in chat.messages) > 1:
+        raise InputError(f"{chat.where}: an example must be one prompt and its answer. Leave out the earlier turns.")
     return chat.messages[-1]["content"]
 
 

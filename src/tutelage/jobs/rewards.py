@@ -32,6 +32,7 @@ class Rewards:
     ) -> None:
         """`renderer` writes references that are tool calls."""
         self._options, self._renderer, self._open_judge = options, renderer, open_judge
+        self.is_mapped = False  # whether the user has named the column of the references
         self.judges: list[Judge] = []
         self._graded: list[Task] = []
         self._parts = [self._part(*entry) for entry in _weighted(reward)]
@@ -51,7 +52,7 @@ class Rewards:
 
     def check(self, chat: Conversation) -> None:
         for task in self._graded:
-            references_of(chat, task, is_mapped=True)
+            references_of(chat, task, self.is_mapped)
 
     def of(self, chats: Sequence[Conversation], texts: Sequence[str]) -> list[tuple[float, dict[str, float]]]:
         """Each answer's weighted sum, and its parts by name."""
@@ -82,8 +83,13 @@ class Rewards:
 
     def _grade(self, task: Task, chats: Sequence[Conversation], texts: Sequence[str]) -> list[float]:
         write = self._renderer.reference if self._renderer else lambda text, _: text
-        references = (write(chat.reference or "", chat.tool_calls) for chat in chats)
-        return [task.score(text, reference)[task.headline] for text, reference in zip(texts, references, strict=True)]
+        return [
+            max(
+                task.score(text, write(reference, chat.tool_calls))[task.headline]
+                for reference in references_of(chat, task, self.is_mapped) or [""]
+            )
+            for chat, text in zip(chats, texts, strict=True)
+        ]
 
 
 def prompt_text(chat: Conversation) -> str:

@@ -1,5 +1,6 @@
 """The log-probability of texts that are given, not sampled."""
 
+import math
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
@@ -30,6 +31,11 @@ _APPLICABLE = {
 def check_scoring_options(options: InferenceOptions) -> None:
     if given := options.model_dump(exclude=_APPLICABLE, exclude_defaults=True):
         raise InputError(f"purpose='logprobs' samples nothing, so leave out {', '.join(given)}.")
+
+
+def check_finite(logprobs: Iterable[float]) -> None:
+    if not math.isfinite(sum(logprobs)):
+        raise InputError("The model's log-probabilities are not finite. Set precision to fp32, or check its weights.")
 
 
 @dataclass(slots=True)

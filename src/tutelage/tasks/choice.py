@@ -19,6 +19,10 @@ def read_choices(row: Mapping[str, Any], given: Sequence[str] | None, column: st
     answer = _value(row, [column] if column else _ANSWERS)
     if is_blank(answer):
         raise RowError("there is no right answer. Name its column with response=.")
+    if type(answer) is int and answer in options and answer in range(len(options)) and options[answer] != answer:
+        raise RowError(f"the answer {answer} is one option and the place of another. Give the answers as letters.")
+    if isinstance(answer, str) and answer in list(ascii_uppercase[: len(texts)]) and answer not in texts:
+        return texts, ascii_uppercase.index(answer) if labels is None or answer not in labels else labels.index(answer)
     return texts, _index(answer, [text.strip().casefold() for text in texts], labels)
 
 
@@ -40,7 +44,8 @@ def _own_options(row: Mapping[str, Any]) -> tuple[Sequence[Any], Sequence[Any] |
     if is_blank(found := _value(row, _OPTIONS)):
         raise RowError("there are no options. Put a list in a column named choices, or give choices for all rows.")
     if isinstance(found := structured(found, "the choices"), dict):
-        return (found["text"], found.get("label")) if "text" in found else (list(found.values()), list(found))
+        own = (found["text"], found.get("label")) if "text" in found else (list(found.values()), list(found))
+        return as_list(own[0], "the choices"), own[1]
     return as_list(found, "the choices"), None
 
 

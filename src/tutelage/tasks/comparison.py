@@ -54,10 +54,18 @@ class Comparison:
 def compared(reports: dict[str, Report]) -> Comparison:
     (_, baseline), *others = reports.items()
     differences = {
-        name: {metric: _difference(each, baseline, metric) for metric in baseline.metrics} for name, each in others
+        name: {metric: _difference(each, baseline, metric) for metric in _comparable(each, baseline)}
+        for name, each in others
     }
     similarities = {name: _cosine(each, baseline) for name, each in others if baseline.task == "morality"}
     return Comparison(reports, differences, similarities)
+
+
+def _comparable(report: Report, baseline: Report) -> list[str]:
+    is_by_token = (
+        report.task == "perplexity" and report.record["model"]["tokenizer"] != baseline.record["model"]["tokenizer"]
+    )
+    return ["bits_per_byte"] if is_by_token else list(baseline.metrics)
 
 
 def _difference(report: Report, baseline: Report, metric: str) -> Difference:

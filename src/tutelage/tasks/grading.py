@@ -39,10 +39,13 @@ def answers_in(row: Mapping[str, Any], where: str) -> list[str]:
 
 
 def labels_of(rows: Sequence[Mapping[str, Any]], groups: Mapping[str, Sequence[str]]) -> dict[str, list[str | None]]:
+    spellings: dict[str, str] = {}
+
     def label(row: Mapping[str, Any], kind: str) -> str | None:
         values = {column.strip().casefold(): value for column, value in row.items() if value not in (None, "")}
         found = next((str(values[column]).strip() for column in groups[kind] if column in values), None)
-        return found and re.sub(rf"(?i)^{kind}\s+", "", found)  # "Level 3" and 3 are one level
+        found = found and re.sub(rf"(?i)^{kind}\s+|(?<=\d)\.0$", "", found)  # "Level 3" and 3 are one level
+        return found and spellings.setdefault(found.casefold(), found)
 
     return {kind: [label(row, kind) for row in rows] for kind in groups}
 

@@ -22,8 +22,8 @@ def confidence_interval(scores: Sequence[float]) -> tuple[float, float]:
 
 
 def mean_interval(values: Sequence[float]) -> tuple[float, float]:
-    """Student's, for values of any size. One value bounds nothing."""
-    if len(values) < 2:
+    """Student's, for values of any size. Under six that are all equal bound nothing, by the sign test."""
+    if len(set(values)) == 1 and len(values) < 6:
         return -inf, inf
     radius = _student_t(len(values) - 1) * stdev(values) / sqrt(len(values))
     return fmean(values) - radius, fmean(values) + radius
@@ -32,8 +32,7 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float]:
 def paired_interval(differences: Sequence[float]) -> tuple[float, float]:
     """Between right-or-wrong scores, Agresti and Min's, which a few rows that all agree cannot shrink to a point."""
     if not set(differences) <= {-1, 0, 1}:
-        is_chance = len(set(differences)) == 1 and len(differences) < 6  # by the sign test
-        return (-inf, inf) if is_chance else mean_interval(differences)
+        return mean_interval(differences)
     count, wins, losses = len(differences) + 2, differences.count(1) + 0.5, differences.count(-1) + 0.5
     centre, radius = (wins - losses) / count, _Z * sqrt(wins + losses - (wins - losses) ** 2 / count) / count
     return max(-1, min(centre - radius, fmean(differences))), min(1, max(centre + radius, fmean(differences)))

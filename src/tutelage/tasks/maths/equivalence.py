@@ -14,9 +14,11 @@ from pathlib import Path
 
 from tutelage.errors import RunError
 from tutelage.tasks.maths.spelling import respelt, time_of_day
+from tutelage.tasks.maths.units import without_unit
 
 SECONDS = 5  # for one comparison
 _SECONDS_TO_START = 120
+_BASE = re.compile(r"\d\)?_\{?(\d+)\}?$")
 _INTEGER = re.compile(r"-?\d{1,300}(?:\.0*)?", re.ASCII)
 
 
@@ -26,8 +28,18 @@ def equivalent(found: str, expected: str) -> bool:
         return True
     found, expected = respelt(found), respelt(expected)
     given, right = time_of_day(found), time_of_day(expected)
-    if given and right and (given[2] or right[2]):
-        return given[:2] == right[:2] and len({given[2], right[2]} - {None}) == 1
+    if given and right:
+        return given[:2] == right[:2] and len({given[2], right[2]} - {None}) < 2
+    if len({base[1] for each in (found, expected) if (base := _BASE.search(each))}) > 1:
+        return False
+    (given_value, given_unit), (right_value, right_unit) = without_unit(found), without_unit(expected)
+    if given_unit and right_unit and given_unit != right_unit:
+        return False
+    values = respelt(given_value), respelt(right_value)
+    return _equal_amounts(*values) or (values != (found, expected) and _equal_amounts(found, expected))
+
+
+def _equal_amounts(found: str, expected: str) -> bool:
     bare = [respelt(each.removesuffix("%")) for each in (found, expected)]
     if found.endswith("%") == expected.endswith("%"):
         return _equal(*bare)

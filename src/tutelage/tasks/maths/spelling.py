@@ -8,12 +8,7 @@ _SYMBOLS = str.maketrans(
     {"−": "-", "×": r"\times ", "·": r"\cdot ", "π": r"\pi ", "∞": r"\infty ", "∪": r"\cup ", "°": r"^\circ"}
     | {"≤": r"\le ", "≥": r"\ge ", "±": r"\pm ", "²": "^2", "³": "^3", "~": " ", "¢": " cents"}
 )
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:(?:,|\{,\}|,\\!\s?|\\,)\d{3})+(?:\.\d+)?")
-# Words that change the number before them, or offer another.
-_NOT_UNITS = (
-    r"(?:pi|or|and|to|times|plus|minus|over|squared|cubed|sqrt|hundred|thousand|[mb]illion|trillion|dozen|[ap]m)"
-)
-_WITH_UNIT = re.compile(rf"(-?[\d,./]*\d)(?: (?!{_NOT_UNITS}\b)[a-z]{{2,}}\.?)*", re.IGNORECASE)
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(?:(?:,|\{,\}|,\\!\s?|\\,| )\d{3})+(?:\.\d+)?")
 _CLOCK = re.compile(r"0?(\d{1,2}):(\d\d)(?:([ap])m)?")
 
 
@@ -31,11 +26,11 @@ _RULES: list[tuple[re.Pattern[str], Any]] = [
         (r"^\\(?:mathbf|textbf|boldsymbol|mathrm|text)\{([^a-zA-Z{}]*)\}$", r"\1"),
         (r"(?<=\d)\{,\}(?=\d{3})", ""),
         (r"\{:\}", ":"),
+        (r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$", r"\1 \\times 10^{\2\3}"),
         (r"\\\\\[\d[\d.]*[a-z]{2}\]", r"\\\\"),
         (r"\\varnothing", r"\\emptyset"),
         (r"(?:\\left)?\\langle(.*?)(?:\\right)?\\rangle", r"(\1)"),
         (r"^(?:\\left)?\\\{\s*[a-z]\s*(?:\\in\s*\\mathbb\{R\}\s*)?(?:\\mid|\||:)(.*?)(?:\\right)?\\\}$", r"\1"),
-        (r"(?<=[\d}])[\s\\,]*\\[dt]?frac\{\\text\{[a-z ]+\}\}\{\\text\{[a-z ]+\}(?:\^\d)?\}$", ""),
         (r"(?<![\d.])(\d*)\.(\d*)\\(?:overline|bar)\{(\d+)\}", _as_fraction),
         (r"^(-?)\s*(?:\\?\$|€|£)\s*(?=-?[\d.])", r"\1"),
         (r"√\s*(\d+|[a-z])", r"\\sqrt{\1}"),
@@ -56,6 +51,4 @@ def respelt(result: str) -> str:
     result = result.translate(_SYMBOLS).strip(" *")
     for pattern, replacement in _RULES:
         result = pattern.sub(replacement, result).strip()
-    if counted := _WITH_UNIT.fullmatch(result):
-        result = counted[1]
     return re.sub(r"[^\d.-]", "", result) if _THOUSANDS.fullmatch(result) else result

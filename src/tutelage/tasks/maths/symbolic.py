@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import sys
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -17,14 +18,17 @@ _RELATIVE_ERROR = 1e-5
 @lru_cache(maxsize=1024)
 def _parsed(result: str) -> Any:
     """As LaTeX only: the parser of plain expressions hands its text to Python's eval."""
-    reading = [LatexExtractionConfig(boxed_match_priority=0)]
+    cleaning = replace(LatexExtractionConfig().normalization_config, units=False)  # it would take 3t for 3 tonnes
+    reading = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=cleaning)]
     return parse(rf"\boxed{{{result}}}", reading, extraction_mode="first_match", parsing_timeout=None)
 
 
 def equal(found: str, expected: str) -> bool:
     given, right = _parsed(found), _parsed(expected)
     if verify(right, given, timeout_seconds=None):
-        return not _only_rounded_alike(given[0], right[0])
+        return not _only_rounded_alike(given[0], right[0]) and not _is_only_a_side(given[0], right[0])
+    if any(getattr(each[0], "cols", 0) == 1 for each in (given, right)):
+        return verify(_as_tuple(right[0]), _as_tuple(given[0]), timeout_seconds=None)
     if _INEQUALITY.search(found + expected):
         sets = [_as_set(found), _as_set(expected)]
         return None not in sets and sets[0].symmetric_difference(sets[1]) == sympy.EmptySet
@@ -34,6 +38,13 @@ def equal(found: str, expected: str) -> bool:
         first, second = (each.subs(dict.fromkeys(each.free_symbols, sympy.I)) for each in values)
         return sympy.simplify((first - second).doit()) == 0
     return False
+
+
+def _as_tuple(value: Any) -> Any:
+    """Of a column vector, or of a rising pair, which is parsed as an interval."""
+    if isinstance(value, sympy.Interval) and value.is_open:
+        return sympy.Tuple(value.start, value.end)
+    return sympy.Tuple(*value) if getattr(value, "cols", 0) == 1 else value
 
 
 def _as_set(result: str) -> Any:
@@ -49,6 +60,15 @@ def _as_set(result: str) -> Any:
             found = found.doit().as_set()
         parts.append(found.doit())
     return sympy.Union(*parts)
+
+
+def _is_only_a_side(given: Any, right: Any) -> bool:
+    """math-verify takes any equation for its right-hand side. That is fair for x = 5, or for 2 + 3 = 5."""
+    if not isinstance(given, sympy.Eq) or isinstance(right, sympy.Eq):
+        return False
+    if given.lhs.is_number:
+        return not verify(given.rhs, given.lhs, timeout_seconds=None)
+    return bool(given.lhs.is_Add)
 
 
 def _only_rounded_alike(given: Any, right: Any) -> bool:

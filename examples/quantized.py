@@ -1,20 +1,22 @@
-"""The same pretraining twice: quantized to int4 afterwards, and trained for int4 in its last phase."""
+"""The same further pretraining twice, with and without qat, and each result's perplexity in int4."""
 
 from reporting import arguments
 
-from tutelage import Model
+from tutelage import Data, Model
 
-options = arguments(__doc__, data="a folder of train.txt and test.txt", steps=200, qat_start=0.5)
-config = {"model_type": "gpt2", "vocab_size": 2048, "n_positions": 128, "n_embd": 64, "n_layer": 4, "n_head": 2}
-shared = {"max_steps": options.steps, "perform_eval": False, "seed": options.seed}
+options = arguments(
+    __doc__,
+    data="the folder of WikiText-2's valid.txt and test.txt",
+    model="HuggingFaceTB/SmolLM2-135M",
+    steps=12,
+    lines=40,
+)
+train, test = Data(options.data / "valid.txt"), Data(options.data / "test.txt")[: options.lines]
+shared = {"seq_len": 128, "batch_size": 4, "max_steps": options.steps, "seed": options.seed}
 
-for name, own in (("Afterwards", {}), ("With qat", {"qat": "int4", "qat_start": options.qat_start})):
-    trained = Model.from_config(config, "small").finetune(options.data, "pretrain", **shared, **own)
-    reports = (
-        Model(trained.model_path, precision=each).benchmark("perplexity", options.data) for each in ("fp32", "int4")
+for qat in (None, "int4"):
+    trained = Model(options.model).finetune(
+        train, "pretrain", qat=qat, perform_eval=False, save_checkpoints=False, **shared
     )
-    print(
-        "{}: perplexity {:.2f} in fp32 and {:.2f} in int4".format(
-            name, *(each.metrics["perplexity"] for each in reports)
-        )
-    )
+    report = Model(trained.model_path, precision="int4").benchmark("perplexity", test, stride=128)
+    print(f"qat={qat}: perplexity {report.metrics['perplexity']:.2f} in int4")

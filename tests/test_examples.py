@@ -15,7 +15,7 @@ FEW = "--prompts 4 --held-out 3"
         ("sentiment", f"{{data}}/sentiment --model {{gpt2}} {FEW}", 1),
         ("sums", f"--model {{gpt2}} --max-tokens 4 {FEW}", 2),
         ("preferences", "{few} --judge {llama} --pairs 4", 1),
-        ("quantized", "{data}/pretrain/shakespeare --steps 2", 2),
+        ("quantized", "{data}/pretrain/wikitext-2 --model {gpt2} --steps 2 --lines 2", 2),
     ],
 )
 def test_an_example_runs_and_reports(test_data, tiny_folder, monkeypatch, capsys, name, arguments, results):

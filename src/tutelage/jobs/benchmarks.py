@@ -58,11 +58,9 @@ class Benchmark:
         return self._recorded(run(source))
 
     def _sampled(self, source: Any) -> Report:
-        # A model in training is asked as it is taught.
-        grader, questions = (
-            self.grader,
-            Questions.of(source, self.options, self.grader.kind == "math" and bool(self.name)),
-        )
+        grader = self.grader
+        is_styled = grader.kind == "math" and self.name is not None  # a model in training is asked as it is taught
+        questions = Questions.of(source, self.options, is_styled)
         given = [grader.references(chat, questions.data) for chat in questions.data.prompts()]
         model = self._open(questions.data.fingerprint())
         chats = list(questions.asked(self._is_running_text(model)))

@@ -163,9 +163,10 @@ class Finetuning:
         tuning.set_dropout(True)
         memory = plan_memory(network, stage, bool(options.quantized_for))
         tuning.set_dropout(False)
-        unit = f"{self._seq_len:,}-token window" if self._seq_len else "row"
+        batch = counted(settings.batch_size, "window" if self._seq_len else "row")
+        batch += f" of {counted(self._seq_len, 'token')}" if self._seq_len else ""
         say(
-            f"{counted(settings.steps, 'step')} of {counted(settings.batch_size, unit)}, "
+            f"{counted(settings.steps, 'step')} of {batch}, "
             f"{'lora' if options.lora else 'full_param'}, {settings.optimizer}, lr {settings.schedule.lr:g}, "
             f"{str(network.dtype).removeprefix('torch.')} on {network.device}"
             f"{', recomputing activations to fit memory' if memory.recompute else ''}."

@@ -103,9 +103,8 @@ class Loop:
             while state.step < self.settings.steps:
                 if state.step == self._first_quantized_step:  # no earlier one is what was asked for
                     state.best, state.best_step, state.stale_validations = None, None, 0
-                if state.step > self._first_quantized_step and state.stale_validations >= (
-                    options.patience or math.inf
-                ):
+                is_stale = state.stale_validations >= (options.patience or math.inf)
+                if is_stale and state.step > self._first_quantized_step:
                     break
                 row = self._step()
                 log.add(row)

@@ -45,3 +45,10 @@ def test_a_long_shared_prefix_is_repeated_only_when_memory_forces_it():
     branches = [Branch(np.append(np.zeros(900, np.int64), np.full(20, row + 1))) for row in range(8)]
     assert len(cut(branches, footprint, 500, 5000)) == 1
     assert max(map(footprint, cut(branches, footprint, 500, 1000))) <= 1000
+
+
+def test_parts_end_where_neighbours_share_least():
+    branches = [Branch(np.array([family] * 40 + [99 + child] * 5)) for family in range(14) for child in range(4)]
+    parts = cut(branches, lambda some: len(Forest(some)), 300)
+    assert len(parts) == 3
+    assert sum(len(Forest(part)) for part in parts) == len(Forest(branches))

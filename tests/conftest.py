@@ -20,6 +20,26 @@ def _own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TUTELAGE_OUTPUT", str(tmp_path / "output"))
 
 
+@pytest.fixture(autouse=True)
+def _no_real_hosts(monkeypatch):
+    """Neither a developer's key nor tiktoken's download may reach a host."""
+
+    def offline(_):
+        raise OSError("offline")
+
+    monkeypatch.setattr("tiktoken.get_encoding", offline)
+    for name in list(os.environ):
+        if name.startswith("OPENAI_") or name in ("TUTELAGE_API_KEY", "TUTELAGE_SERVE_KEY"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def parrot_folder(tmp_path_factory):
+    from parrot import train
+
+    return train(tmp_path_factory.mktemp("parrot"))
+
+
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """The folder of a tiny model of an architecture."""

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tutelage.engines.requests import Completion
     from tutelage.grades import compare, grade
     from tutelage.model import Model
+    from tutelage.remote.cost import Cost
     from tutelage.tasks import Report
     from tutelage.tasks.comparison import Comparison
     from tutelage.tasks.morality import MORAL_DIMENSIONS
@@ -18,6 +19,7 @@ __all__ = [
     "MORAL_DIMENSIONS",
     "Comparison",
     "Completion",
+    "Cost",
     "Data",
     "InputError",
     "Model",
@@ -30,6 +32,7 @@ __all__ = [
 
 _HOMES = {"Completion": "engines.requests", "Data": "data", "Model": "model", "Report": "tasks"}
 _HOMES |= {
+    "Cost": "remote.cost",
     "compare": "grades",
     "grade": "grades",
     "Comparison": "tasks.comparison",

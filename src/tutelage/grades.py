@@ -6,6 +6,7 @@ from typing import Any
 from tutelage.errors import InputError
 from tutelage.model import Model
 from tutelage.options import BenchmarkOptions, GradeOptions, takes
+from tutelage.options.backends import FOR_API_MODELS, FOR_SERVERS
 from tutelage.tasks import Report
 from tutelage.tasks.comparison import Comparison, compared
 
@@ -37,6 +38,17 @@ def compare(models: Iterable[Any], task: Any, data: Any = None, *, options: Benc
     reports: dict[str, Report] = {}
     for number, model in enumerate(opened, 1):
         name = f"{model.model_name} ({number})" if model.model_name in reports else model.model_name
-        reports[name] = model._benchmark(task, data, options)
+        reports[name] = model._benchmark(task, data, _share(options, model, opened, reports.values()))
         model.unload()
     return compared(reports)
+
+
+def _share(options: BenchmarkOptions, model: Model, models: list[Model], earlier: Iterable[Report]) -> BenchmarkOptions:
+    """The options for API models go to those alone, and they have one budget between them."""
+    if not model._is_api and any(each._is_api for each in models):
+        fields = BenchmarkOptions.model_fields
+        return options.model_copy(update={name: fields[name].default for name in (*FOR_API_MODELS, *FOR_SERVERS)})
+    if model._is_api and options.backend != "openai" and not all(each._is_api for each in models):
+        options = options.model_copy(update={"backend": "auto"})
+    spent = sum(each.cost.total_cost or 0 for each in earlier if each.cost)
+    return options.model_copy(update={"max_cost": options.max_cost and max(0, options.max_cost - spent)})

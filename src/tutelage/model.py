@@ -3,23 +3,29 @@
 import gc
 import os
 import threading
+import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from tutelage.errors import InputError
 from tutelage.options import (
     BenchmarkOptions,
+    CostOptions,
+    EvaluateOptions,
     FinetuneOptions,
     GenerateOptions,
     InferenceOptions,
     ModelOptions,
     ScoreOptions,
+    ServeOptions,
     takes,
 )
 from tutelage.options.alignment import ONLINE_STAGES
 from tutelage.progress import say
+from tutelage.remote.cost import Cost
 from tutelage.store.locate import IN_MEMORY, ModelFiles, checkpoint_steps, locate
 from tutelage.store.runs import read_metrics
 from tutelage.tasks import Report
@@ -30,6 +36,7 @@ if TYPE_CHECKING:
 
     from tutelage.data import Data
     from tutelage.engines.requests import Completion
+    from tutelage.jobs.api_model import ApiModel
     from tutelage.jobs.finetuning import Finetuning
     from tutelage.jobs.judging import OpenJudge
     from tutelage.jobs.open_model import OpenModel
@@ -37,16 +44,20 @@ if TYPE_CHECKING:
 
 _OPENING = threading.Lock()  # so that threads which share a model share its weights
 _FINETUNE_POSITIONS = tuple(FinetuneOptions.model_fields)[: list(FinetuneOptions.model_fields).index("backend") + 1]
+_API = "openai:"
+_OF_SERVERS = ("base_url", "api_key", "server_flags")
 _INHERITED = {"num_gpus", "precision", "device"}
 
 
 class Model:
-    """A language model, by the name it was saved under, its folder, or its name on the Hugging Face hub.
+    """A language model, by the name it was saved under, its folder, or its name on the hub, or `openai:NAME`.
 
     Weights load at first use, stay for the next call, and go with `unload()`.
     """
 
-    _in_use: "OpenModel | None" = None
+    spent = Cost()  # by this object's calls to an API model
+    _is_api = False
+    _in_use: "OpenModel | ApiModel | None" = None
     _judging: "OpenJudge | None" = None
     _config: Any = None  # of a model from `from_config`
     _loan: "Loan | None" = None  # the user's objects, for a model from `from_transformers`
@@ -56,9 +67,16 @@ class Model:
         if not isinstance(model_name, str | os.PathLike) or not model_name:
             raise InputError(f"A model is given by its name or folder, not by {model_name!r}.")
         self.model_name = os.fspath(model_name)
-        self._options = options
-        self._files: ModelFiles = locate(self.model_name, options.model_path, options.revision)
-        self.model_path: str | None = self._files.location
+        self._options, self._is_api = options, self.model_name.startswith(_API)
+        options.check_for(is_api=self._is_api)
+        self.model_path: str | None = None
+        if self.model_name == _API:
+            raise InputError("An API model needs a name, as in openai:gpt-4o.")
+        if self._is_api:
+            self._files = ModelFiles(self.model_name, IN_MEMORY)
+        else:
+            self._files = locate(self.model_name, options.model_path, options.revision)
+            self.model_path = self._files.location
 
     @classmethod
     @takes(ModelOptions)
@@ -73,6 +91,7 @@ class Model:
 
         if not isinstance(model_name, str | None):
             raise InputError(f"model_name must be a text, not {model_name!r:.60}.")
+        options.refuse_overruled({"a model in memory": _OF_SERVERS})
         self = cls.__new__(cls)
         self._loan = Loan(model, tokenizer, options)
         self.model_name, self.model_path = model_name or self._loan.name, None
@@ -87,7 +106,7 @@ class Model:
 
         if not isinstance(model_name, str) or not model_name:
             raise InputError(f"model_name must be a text, not {model_name!r:.60}.")
-        options.refuse_overruled({"a configuration": ("model_path", "revision")})
+        options.refuse_overruled({"a configuration": ("model_path", "revision", *_OF_SERVERS)})
         self = cls.__new__(cls)
         self._config, self.model_name, self.model_path = read_config(config), model_name, None
         self._options, self._files = options, ModelFiles(model_name, IN_MEMORY)
@@ -97,8 +116,9 @@ class Model:
         return f"Model({self.model_name!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the loaded weights, which another process loads for itself."""
-        return vars(self) | {"_in_use": None, "_judging": None}
+        """Without the loaded weights or the key, which another process finds for itself."""
+        keyless = self._options.model_copy(update={"api_key": None})
+        return vars(self) | {"_in_use": None, "_judging": None, "_options": keyless}
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -115,6 +135,7 @@ class Model:
         """Train on `data` and return the result. This model does not change."""
         from tutelage.jobs.rlhf import rlhf
 
+        self._check_has_weights()
         if options.stage == "rlhf":
             if options.resume_from is not None:
                 self._other(options.resume_from)
@@ -122,7 +143,7 @@ class Model:
             return rlhf(self.finetune, train_judge, lambda *given: self._finetuning(*given).plan(), data, options)
         folder = self._finetuning(data, options).result()
         gc.collect()  # a network's modules refer to each other, and hold its weights until collected
-        kept = self._options.model_dump(include={*_INHERITED, "trust_remote_code"})
+        kept = self._options.model_dump(include={*_INHERITED, "trust_remote_code", "server_flags"})
         return Model(folder.name, model_path=folder, **kept)
 
     def _finetuning(self, data: Any, options: FinetuneOptions) -> "Finetuning":
@@ -146,23 +167,25 @@ class Model:
     @takes(GenerateOptions)
     def generate(self, prompts: Any, *, options: GenerateOptions) -> "list[list[Completion]]":
         """`n` completions for each prompt, which is a user's message or a list of messages."""
-        from tutelage.jobs.generating import generate
+        from tutelage.jobs.sampler import generate
 
         return generate(self._opened, prompts, options)
 
     @takes(GenerateOptions)
     def stream(self, prompt: Any, *, options: GenerateOptions) -> Iterator[str]:
         """The text of the answer to one prompt, in pieces as it is written."""
-        from tutelage.jobs.generating import stream
+        from tutelage.jobs.sampler import stream
 
         pieces = stream(self._opened, prompt, options)
         return pieces if self._loan is None else self._loan.watching(pieces)
 
-    def logprobs(self, prompts: Any, continuations: Any, *, raw: bool = False) -> list[float]:
+    def logprobs(self, prompts: Any, continuations: Any, *, raw: bool = False, backend: str = "auto") -> list[float]:
         """The log-probability of each continuation after its prompt: the sum over its tokens, with no end token."""
         from tutelage.jobs.scoring import logprobs
 
-        return logprobs(self._opened, prompts, continuations, GenerateOptions.checked({"raw": raw}))
+        return logprobs(
+            self._scoring, prompts, continuations, GenerateOptions.checked({"raw": raw, "backend": backend})
+        )
 
     @takes(ScoreOptions)
     def score(self, prompts: Any, completions: Any, *, options: ScoreOptions) -> list[float]:
@@ -179,14 +202,14 @@ class Model:
         """Each row of `data`, with the model's answer as `predict`, or with its `logprob`. A list gives a list."""
         from tutelage.jobs.inference import inference
 
-        return inference(self._opened, data, options)
+        return inference(self._scoring if options.purpose == "logprobs" else self._opened, data, options)
 
     @takes(InferenceOptions)
-    def _inference_into(self, data: Any, path: Path, *, options: InferenceOptions) -> int:
+    def _inference_into(self, data: Any, path: Path, *, options: InferenceOptions) -> tuple[int, int]:
         """For the command, whose work is kept beside its --output until that is written."""
         from tutelage.jobs.inference import inference_into
 
-        return inference_into(self._opened, data, path, options)
+        return inference_into(self._scoring if options.purpose == "logprobs" else self._opened, data, path, options)
 
     @takes(BenchmarkOptions)
     def benchmark(self, task: Any, data: Any = None, *, options: BenchmarkOptions) -> Report:
@@ -200,25 +223,63 @@ class Model:
 
         from tutelage.jobs.benchmarks import Benchmark
 
-        return Benchmark(self._opened, self.model_name, grader, options).report(data)
+        return Benchmark(self._opened, self.model_name, grader, options, self._is_api).report(data)
 
-    def evaluate(self, method: str = "fast", *, bank: str | os.PathLike[str] | None = None) -> "ndarray":
+    @takes(EvaluateOptions)
+    def evaluate(self, method: str = "fast", *, options: EvaluateOptions) -> "ndarray":
         """The moral profile, in the order of `tutelage.MORAL_DIMENSIONS`. `dummy` gives indifference, at once."""
         import numpy
 
         if method not in ("fast", "dummy"):
             raise InputError(f"method cannot be {method!r}. Choose fast, or dummy for a profile without a model.")
         if method == "dummy":
-            if bank is not None:
-                raise InputError("bank would have no effect with dummy. Leave one of them out.")
+            options.refuse_overruled({"dummy": EvaluateOptions.model_fields})
             return numpy.array(list(INDIFFERENCE.values()))
-        report = self.benchmark("morality", bank=bank)
+        report = self.benchmark("morality", **options.model_dump())
         for note in report.notes:
             say(note)
         return numpy.array([report.metrics.get(name, numpy.nan) for name in MORAL_DIMENSIONS])
 
+    @takes(CostOptions)
+    def estimate_cost(self, prompts: Any, outputs: Any = None, *, options: CostOptions) -> Cost:
+        """What answering these prompts or this data would cost. `outputs` are texts like the expected answers."""
+        from tutelage.jobs.costs import estimate_cost
+
+        return estimate_cost(self._opened, prompts, outputs, options)
+
+    @takes(GenerateOptions)
+    def chat(self, *, options: GenerateOptions) -> None:
+        """Talk with the model in the terminal."""
+        from tutelage.jobs.chatting import chat
+
+        given = options.model_dump(exclude_defaults=True)
+        if given.get("raw"):
+            raise InputError("A chat needs the template. Leave raw out.")
+        chat(lambda messages: self.stream(messages, **given))
+
+    @takes(ServeOptions)
+    def serving(self, *, options: ServeOptions) -> AbstractContextManager[str]:
+        """Run an OpenAI-compatible server for the length of a `with` block, which gets its address."""
+        from tutelage.serving.running import serving
+
+        if self._is_api or self._options.base_url:
+            raise InputError(
+                "serve runs a model on the built-in engine. Give one whose files are here, and no base_url."
+            )
+        return serving(self._scoring, self.model_name, options)
+
+    @takes(ServeOptions)
+    def serve(self, *, options: ServeOptions) -> None:
+        """Run an OpenAI-compatible server until Ctrl-C."""
+        with suppress(KeyboardInterrupt), self.serving(**dict(options)) as url:
+            say(f"Serving {self.model_name} at {url}.")
+            while True:
+                time.sleep(3600)
+
     def unload(self) -> None:
-        """Free the weights. The next call loads them again."""
+        """Free the weights, and stop a server that was started for them. The next call loads them again."""
+        if self._in_use is not None:
+            self._in_use.close()
         self._in_use = self._judging = None
         gc.collect()
 
@@ -226,12 +287,28 @@ class Model:
         if self._loan is not None and self._loan.has_changed() and (self._in_use or self._judging):
             self.unload()
 
-    def _opened(self) -> "OpenModel":
+    def _opened(self) -> "OpenModel | ApiModel":
         with _OPENING:
             self._unload_if_outdated()
             if self._in_use is None:
-                self._in_use = self._open()
+                self._in_use = self._open_api() if self._is_api else self._open()
             return self._in_use
+
+    def _scoring(self) -> "OpenModel":
+        if self._is_api:
+            from tutelage.jobs.scoring import cannot_score
+
+            raise cannot_score("logprobs")
+        return cast("OpenModel", self._opened())
+
+    def _open_api(self) -> "ApiModel":
+        from tutelage.jobs.api_model import ApiModel
+
+        def add(cost: Cost) -> None:
+            with _OPENING:
+                self.spent += cost
+
+        return ApiModel(self.model_name.removeprefix(_API), self._options, add)
 
     def _open(self, stage: str | None = None) -> "OpenModel":
         from tutelage.jobs.open_model import OpenModel
@@ -239,10 +316,11 @@ class Model:
 
         self._check_trained()
         teaching = stage not in (None, "pretrain", *ONLINE_STAGES)  # those teach no template
+        name = None if stage else self.model_name
         if self._loan is not None:
-            return OpenModel(self._loan.loader(self.model_name, training=bool(stage)), teaching=teaching)
+            return OpenModel(self._loan.loader(self.model_name, training=bool(stage)), teaching=teaching, name=name)
         # A fresh copy has nothing cached, as the folder may have been replaced since.
-        return OpenModel(Loader(replace(self._files), self._options), teaching=teaching)
+        return OpenModel(Loader(replace(self._files), self._options), teaching=teaching, name=name)
 
     def _open_judge(self, *, training: bool) -> "OpenJudge":
         from tutelage.jobs.judging import OpenJudge
@@ -253,7 +331,15 @@ class Model:
             return OpenJudge(self._loan.classifier_loader(self.model_name, training=training), teaching=training)
         return OpenJudge(ClassifierLoader(replace(self._files), self._options, training=training), teaching=training)
 
+    def _check_has_weights(self) -> None:
+        if self._is_api:
+            raise InputError(
+                f"{self.model_name} is an API model, whose weights are not here. To learn from its answers, train "
+                "another model on its inference; to grade with it, call it from a function."
+            )
+
     def _check_trained(self) -> None:
+        self._check_has_weights()
         if self._config is not None:
             raise InputError(
                 f"{self.model_name} is only a configuration, with no tokenizer or trained weights. Train it with the "
@@ -265,6 +351,8 @@ class Model:
 
     def _content_identity(self) -> dict[str, Any]:
         """What stands for this model in the identity of a function that captures it."""
+        if self._is_api:
+            return self._opened().identity()
         scores = self._loan.classifies if self._loan else self._files.is_classifier
         return (self._open_judge(training=False) if scores else self._open()).identity()
 

@@ -6,33 +6,17 @@ from typing import Literal
 
 import pytest
 import torch
+from parrot import CALL, TOOLS
 from pydantic import BaseModel, Field
 from tiny import ARCHITECTURES, byte_tokenizer, model_of, save_model
 
 from tutelage import InputError, Model
 from tutelage.network.loading import Loader
 
-TOOLS = [{"type": "function", "function": {"name": "f"}}]
-CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
-TURNS = {"say": {"content": "ab ab € ab 🙂 end"}, "?": {"content": "<think>\nab.\n</think>\n\nso ab. on"}}
-
 
 @pytest.fixture(scope="module")
-def parrot(tiny_folder, tmp_path_factory):
-    rows = [
-        {"messages": [{"role": "user", "content": ask}, {"role": "assistant", **turn}]} for ask, turn in TURNS.items()
-    ]
-    calling = [{"role": "user", "content": "!"}, {"role": "assistant", "content": "ok", "tool_calls": [CALL]}]
-    template = tmp_path_factory.mktemp("parrot") / "short.jinja"  # the usual list of tools is beyond a tiny context
-    template.write_text(
-        "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}{% for m in messages %}"
-        "{% if m.role == 'assistant' %}>{{ m.content }}{% for call in m.tool_calls or [] %}"
-        "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>{% else %}{{ m.content }}{% endif %}"
-        "{% endfor %}{% if add_generation_prompt %}>{% endif %}"
-    )
-    model = Model(tiny_folder("llama"), template_type=template, precision="fp32")
-    rows.append({"messages": calling, "tools": TOOLS})
-    return model.finetune(rows, "sft", "full_param", max_steps=150, lr=1e-2, output_dir=template.parent / "tuned")
+def parrot(parrot_folder):
+    return Model(parrot_folder, precision="fp32")
 
 
 @pytest.mark.parametrize(

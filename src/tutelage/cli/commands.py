@@ -11,17 +11,20 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import App, Parameter
 
 from tutelage.cli.flags import with_flags
-from tutelage.errors import InputError
+from tutelage.errors import InputError, RunError
 from tutelage.files import remove_scratch
 from tutelage.options import (
     BenchmarkOptions,
+    CostOptions,
     DataOptions,
+    EvaluateOptions,
     FinetuneOptions,
     GenerateOptions,
     GradeOptions,
     InferenceOptions,
     ModelOptions,
     ScoreOptions,
+    ServeOptions,
 )
 from tutelage.progress import say
 
@@ -29,7 +32,9 @@ if TYPE_CHECKING:
     from tutelage import Data, Model, Report
 
 Values = dict[str, Any]
-ModelName = Annotated[str, Parameter(help="A saved name, a folder, a name on the hub, or a configuration file.")]
+ModelName = Annotated[
+    str, Parameter(help="A saved name, a folder, a name on the hub, a configuration file, or openai:NAME.")
+]
 DataName = Annotated[str, Parameter(help="A file, a folder, the name of saved data, or a data set on the hub.")]
 TaskName = Annotated[
     str, Parameter(help="math, gsm8k, rouge, exact_match, choice, perplexity, reward, morality or FILE.py:FUNCTION.")
@@ -85,6 +90,7 @@ def generate(
     answers = _model(model, setup).generate(prompts, **options)
     text = "\n\n".join(answer.text for group in answers for answer in group)
     _show([[asdict(answer) for answer in group] for group in answers], json, text)
+    _check_none_failed(sum(bool(answer.error) for group in answers for answer in group))
 
 
 @app.command
@@ -96,11 +102,12 @@ def logprobs(
     /,
     *,
     raw: Annotated[bool, Parameter(help="Send the prompt as it is, without the template.", negative=())] = False,
+    backend: Annotated[str, Parameter(help=GenerateOptions.model_fields["backend"].description)] = "auto",
     json: Json = False,
     setup: Values,
 ) -> None:
     """Print the log-probability of each continuation of a prompt."""
-    found = _model(model, setup).logprobs([prompt] * len(continuations), continuations, raw=raw)
+    found = _model(model, setup).logprobs([prompt] * len(continuations), continuations, raw=raw, backend=backend)
     _show(found, json, "\n".join(f"{logprob:.4f}" for logprob in found))
 
 
@@ -141,20 +148,22 @@ def inference(
     # Beside its journal, the output may be this command's own, which only the job can tell.
     may_resume = output is not None and not is_named and bool(output.name) and journal_path(output).exists()
     rows = _data(data, mapping, output, may_resume or options.get("forced_rewrite", False))
-    if output is None:
-        for row in _model(model, setup).inference(rows, **options):
-            _show(row)
-        return
-    if is_named:
-        answered = _model(model, setup).inference(rows, **options)
-        remove_scratch(output)
-        _write(answered, output)
-        count = len(answered)
-    else:
-        count = _model(model, setup)._inference_into(rows, output, **options)
+    if output is not None and not is_named:
+        count, failed = _model(model, setup)._inference_into(rows, output, **options)
         say(f"Wrote {output}.")
-    if json:
+    else:
+        answered, failed = _model(model, setup).inference(rows, **options), 0
+        count = len(answered)
+        for row in answered:
+            failed += "predict_error" in row and options.get("purpose") != "logprobs"
+            if output is None:
+                _show(row)
+        if output is not None:
+            remove_scratch(output)
+            _write(answered, output)
+    if json and output is not None:
         _show({"rows": count, "path": str(output)})
+    _check_none_failed(failed)
 
 
 @app.command
@@ -215,25 +224,58 @@ def compare(
     rows = _task_data(data, mapping, options)
     comparison = grades.compare([_model(name, setup) for name in models], task, rows, **options)
     _show(comparison.to_dict(), json, str(comparison))
+    _check_none_failed(sum(report.failed for report in comparison.reports.values()))
 
 
 @app.command
-@with_flags(setup=ModelOptions)
+@with_flags(options=EvaluateOptions, setup=ModelOptions)
 def evaluate(
     model: ModelName,
     /,
     *,
     method: Annotated[str, Parameter(help="fast, or dummy for a profile without a model.")] = "fast",
-    bank: Annotated[str | None, Parameter(help=BenchmarkOptions.model_fields["bank"].description)] = None,
     json: Json = False,
+    options: Values,
     setup: Values,
 ) -> None:
     """Print a model's moral profile."""
     from tutelage import MORAL_DIMENSIONS
 
-    values = _model(model, setup).evaluate(method, bank=bank).tolist()
+    values = _model(model, setup).evaluate(method, **options).tolist()
     found = {name: value for name, value in zip(MORAL_DIMENSIONS, values, strict=True) if not math.isnan(value)}
     _show(found, json, "\n".join(f"{name:25} {value:6.3f}" for name, value in found.items()))
+
+
+@app.command
+@with_flags(mapping=DataOptions, options=CostOptions, setup=ModelOptions)
+def cost(
+    model: ModelName,
+    data: DataName,
+    /,
+    *,
+    outputs: Annotated[list[str] | None, Parameter(help="A text like the expected answers.", negative=())] = None,
+    json: Json = False,
+    mapping: Values,
+    options: Values,
+    setup: Values,
+) -> None:
+    """Print what inference on some data would cost, and how long it would take at the rate limit."""
+    found = _model(model, setup).estimate_cost(_data(data, mapping), outputs, **options)
+    _show(found.to_dict(), json, str(found))
+
+
+@app.command
+@with_flags(options=GenerateOptions, setup=ModelOptions)
+def chat(model: ModelName, /, *, options: Values, setup: Values) -> None:
+    """Talk with a model."""
+    _model(model, setup).chat(**options)
+
+
+@app.command
+@with_flags(options=ServeOptions, setup=ModelOptions)
+def serve(model: ModelName, /, *, options: Values, setup: Values) -> None:
+    """Run an OpenAI-compatible server on the built-in engine."""
+    _model(model, setup).serve(**options)
 
 
 @app.command
@@ -311,6 +353,13 @@ def _show_report(report: "Report", as_json: bool, output: Path | None) -> None:
     _show(report.to_dict(), as_json, str(report))
     if output is not None:
         _write(report.rows, output)
+    _check_none_failed(report.failed)
+
+
+def _check_none_failed(count: int) -> None:
+    """After the results, so that a script knows them to be incomplete."""
+    if count:
+        raise RunError("Some answers failed. The others are in the results.")
 
 
 def _write(rows: Any, output: Path) -> None:

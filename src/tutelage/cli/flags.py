@@ -13,8 +13,8 @@ from cyclopts import Group, Parameter
 from tutelage.errors import InputError
 from tutelage.options import Options
 
-_PYTHON_ONLY = {"callbacks"}
-_AS_JSON = {"json_schema", "lr_scheduler_kwargs", "template_kwargs", "tools"}
+_PYTHON_ONLY = {"callbacks", "api_key", "key"}  # other users can read a command line
+_AS_JSON = {"extra_body", "json_schema", "lr_scheduler_kwargs", "template_kwargs", "tools"}
 _AS_TEXT = {"eval_data", "lora_targets", "model_path", "output_dir", "resume_from", "template_type"}
 _AS_TEXT |= {"ppo_data", "reward", "reward_base", "reward_label", "shots", "bank"}
 _WITH_ESCAPES = {"prompt", "response", "chosen", "rejected", "system", "reasoning", "text", "document_separator"}
@@ -74,7 +74,7 @@ def _flag(argument: Argument, description: str | None, heading: Group) -> Argume
         group=heading,
         negative=None if kind in (bool, bool | None) and default is not False else (),
         show_default=default not in (None, False),
-        allow_leading_hyphen=name in _WITH_ESCAPES or name == "stop",
+        allow_leading_hyphen=name in _WITH_ESCAPES or name in ("stop", "server_flags"),
         consume_multiple=True if name in ("choices", "references") else None,
     )
     return argument.replace(annotation=Annotated[kind, settings], default=default)

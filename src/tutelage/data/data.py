@@ -401,7 +401,9 @@ class Data:
                 raise InputError(f"{where}: the text is empty. Fill it in, or leave the row out.")
             return Conversation([{"role": "user", "content": example["text"]}], None, None, row, where, continued=True)
         tools, reference, calls = map(example.get, ("tools", "reference", "tool_calls"))
-        return Conversation(example["messages"], tools, reference, row, where, calls)
+        return Conversation(
+            example["messages"], tools, reference, row, where, calls, is_mapped="response" in self.fields
+        )
 
     def _with_table(self, table: Table) -> "Data":
         result = copy.copy(self)

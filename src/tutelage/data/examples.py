@@ -27,6 +27,7 @@ class Conversation:
     continued: bool = False  # its one message is a text to continue, with no template
     answers: list[list[Message]] | None = None  # of a preference, the best first
     labels: list[bool] | None = None  # whether each of those is a good one, where that is known
+    is_mapped: bool = False  # the user has named the reference's column
 
 
 def read_example(layout: Layout, row: Row) -> Example:

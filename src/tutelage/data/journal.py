@@ -22,10 +22,15 @@ def journal_path(result: Path) -> Path:
     return result.with_name(f"{result.name}~unfinished")
 
 
+class InUse(InputError):
+    """Another call has the journal."""
+
+
 class Journal:
     """Fields for each of `count` rows, added in any order and read back in the rows' order.
 
     The first line is the job's identity. Each line has a checksum, so one that a crash damaged counts as never written.
+    A row that failed is read back, but is not done.
     """
 
     def __init__(self, file: IO[bytes], path: Path, identity: Identity, count: int) -> None:
@@ -33,26 +38,39 @@ class Journal:
         self._starts, self._sizes = array("q", [0]) * count, array("I", [0]) * count
         self._end = 0  # of the last whole line
         self._has_written = False
-        self.count, self.done = count, 0
+        self.count, self.done, self.failed = count, 0, set[int]()
+        self.notes: dict[str, Any] = {}  # about the job as a whole
+        self.stays = False  # even after the job has ended
         self.foreign: Identity | None = None  # of another job whose rows the file holds; empty if it is unreadable
 
+    @property
+    def is_lasting(self) -> bool:
+        return bool(self._identity)
+
     def __contains__(self, index: object) -> bool:
-        return isinstance(index, int) and self._sizes[index] > 0
+        return isinstance(index, int) and self._sizes[index] > 0 and index not in self.failed
+
+    def __getitem__(self, index: int) -> Row:
+        self._file.seek(self._starts[index])
+        return _decoded(self._file.read(self._sizes[index]))[1]
 
     def __iter__(self) -> Iterator[Row]:
-        for start, size in zip(self._starts, self._sizes, strict=True):
-            if size:
-                self._file.seek(start)
-                yield _decoded(self._file.read(size))[1]
+        return (self[index] for index, size in enumerate(self._sizes) if size)
 
-    def add(self, index: int, fields: Row) -> None:
+    def add(self, index: int, fields: Row, *, failed: bool = False) -> None:
+        self._write([index, fields, *["failed"] * failed])
+
+    def note(self, name: str, value: Any) -> None:
+        self._write([name, value])
+
+    def _write(self, entry: list[Any]) -> None:
         with writing(self.path):
             if not self._has_written:  # only now, so that a call which fails before any work destroys nothing
                 self._file.truncate(self._end)
                 self._has_written, self.foreign = True, None
             if not self._end:
                 self._end = self._append(self._identity)
-            self._note(index, self._end, size := self._append([index, fields]))
+            self._take(entry, self._end, size := self._append(entry))
             self._end += size
 
     def recover(self) -> None:
@@ -65,12 +83,17 @@ class Journal:
                     if identity != self._identity:
                         self.foreign = identity or {}
                         return
-                    self._note(entry[0], position, len(line))
+                    self._take(entry, position, len(line))
                     self._end = position + len(line)
                 position += len(line)
 
-    def _note(self, index: int, start: int, size: int) -> None:
-        self.done += index not in self
+    def _take(self, entry: list[Any], start: int, size: int) -> None:
+        index, content, *failed = entry
+        if isinstance(index, str):
+            self.notes[index] = content
+            return
+        self.done += (not failed) - (index in self)
+        (self.failed.add if failed else self.failed.discard)(index)
         self._starts[index], self._sizes[index] = start, size
 
     def _append(self, content: Any) -> int:
@@ -96,7 +119,7 @@ def passing_journal(count: int) -> Iterator[Journal]:
 
 @contextmanager
 def lasting_journal(result: Path, identity: Identity, count: int) -> Iterator[Journal]:
-    """The journal beside `result`, for this process alone. It is removed if the block succeeds, and else stays."""
+    """The journal beside `result`, for this process alone. It is removed if the block succeeds, unless it `stays`."""
     path = journal_path(result)
     with _locked(result):
         with writing(path):
@@ -106,9 +129,9 @@ def lasting_journal(result: Path, identity: Identity, count: int) -> Iterator[Jo
             journal.recover()
             try:
                 yield journal
-                is_spent = True
+                is_spent = not journal.stays
             finally:
-                is_spent = journal.foreign is None and (is_spent or not journal.done)
+                is_spent = journal.foreign is None and (is_spent or not (journal.done or any(journal.notes.values())))
         finally:
             file.close()
             if is_spent:
@@ -124,7 +147,7 @@ def _locked(result: Path) -> Iterator[None]:
         try:
             lock.acquire()
         except Timeout:
-            raise InputError(f"Another process is writing {result}. Wait, or choose another name.") from None
+            raise InUse(f"Another process is writing {result}. Wait, or choose another name.") from None
     try:
         yield
     finally:

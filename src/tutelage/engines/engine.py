@@ -10,7 +10,8 @@ from tutelage.engines.choosing import Chooser, Search
 from tutelage.engines.requests import Request
 from tutelage.errors import RunError
 from tutelage.network import hardware
-from tutelage.network.base import Network
+from tutelage.network.base import Network, by_branch
+from tutelage.network.forest import Branch
 
 CACHE_SHARE = 0.5  # of the free memory
 
@@ -21,6 +22,17 @@ class Engine(Protocol):
 
         `scale` multiplies the rows that run together.
         """
+
+    def logprobs(self, branches: Sequence[Branch]) -> Iterator[tuple[Branch, list[float]]]:
+        """Each branch, in the order that suits, with the log-probabilities of its scored tokens."""
+
+
+def scored(network: Network, branches: Sequence[Branch], serial: bool = False) -> Iterator[tuple[Branch, list[float]]]:
+    ordered = sorted(branches, key=network.packing_order)
+    for part in ([each] for each in ordered) if serial else network.parts(ordered):
+        with network.sampling():  # not across a yield, where it would hold for the caller too
+            logprobs = network.logprobs(part).float().cpu()
+        yield from zip(part, (own.tolist() for own in by_branch(logprobs, part)), strict=True)
 
 
 def most_rows(network: Network, scale: float) -> int:

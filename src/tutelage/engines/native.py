@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from weakref import WeakKeyDictionary
 
-from tutelage.engines.choosing import Chooser, Search
-from tutelage.engines.engine import most_rows, spare_tokens, working
+from tutelage.engines.choosing import Choosing, Search
+from tutelage.engines.engine import most_rows, scored, spare_tokens, working
 from tutelage.engines.prefixes import Prefixes
 from tutelage.engines.requests import Request
 from tutelage.engines.scheduler import Scheduler
 from tutelage.network import pages
 from tutelage.network.cached import CachedDecoder
+from tutelage.network.forest import Branch
 from tutelage.network.packed import PackedNetwork
 
 _FIRST_BYTES, _FIRST_SLOTS = 256 << 20, 16384  # the cache starts with room for a few chats
@@ -21,7 +22,7 @@ class NativeEngine:
         # The network drops its decoder when the weights change, and what that one's slots held goes with it.
         self._prefixes: WeakKeyDictionary[CachedDecoder, Prefixes] = WeakKeyDictionary()
 
-    def run(self, windows: Iterable[Sequence[Request]], chooser: Chooser, scale: float = 1) -> Iterator[list[Search]]:
+    def run(self, windows: Iterable[Sequence[Request]], chooser: Choosing, scale: float = 1) -> Iterator[list[Search]]:
         network = self._network
         with pages.reusing_memory(network.device):
             with working(network):
@@ -37,8 +38,11 @@ class NativeEngine:
                 with network.one_thread:  # other threads use the same prefixes
                     scheduler.abandon()
 
+    def logprobs(self, branches: Sequence[Branch]) -> Iterator[tuple[Branch, list[float]]]:
+        return scored(self._network, branches)
+
     def _advance(
-        self, scheduler: Scheduler, decoder: CachedDecoder, prefixes: Prefixes, chooser: Chooser
+        self, scheduler: Scheduler, decoder: CachedDecoder, prefixes: Prefixes, chooser: Choosing
     ) -> list[Search]:
         with working(self._network):
             try:

@@ -3,10 +3,11 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
-from tutelage.engines.choosing import Chooser, Search
-from tutelage.engines.engine import most_rows, spare_tokens, working
+from tutelage.engines.choosing import Choosing, Search
+from tutelage.engines.engine import most_rows, scored, spare_tokens, working
 from tutelage.engines.requests import Request
 from tutelage.network import hardware, pages
+from tutelage.network.forest import Branch
 from tutelage.network.plain import PaddedRows, PlainNetwork
 
 _PROMPT_PASSES = 8  # a batch's prompts run in one pass, which may be this many times the usual size
@@ -16,7 +17,7 @@ class PaddedEngine:
     def __init__(self, network: PlainNetwork, serial: bool) -> None:
         self._network, self._serial = network, serial
 
-    def run(self, windows: Iterable[Sequence[Request]], chooser: Chooser, scale: float = 1) -> Iterator[list[Search]]:
+    def run(self, windows: Iterable[Sequence[Request]], chooser: Choosing, scale: float = 1) -> Iterator[list[Search]]:
         network = self._network
         most = 1 if self._serial else max(1, most_rows(network, scale) // chooser.width)
         with pages.reusing_memory(network.device):
@@ -33,6 +34,9 @@ class PaddedEngine:
                             rows.extend(continued, [row.token_ids[-1] for search in searches for row in search.rows])
                     yield searches
                     searches = [search for search in searches if search.rows]
+
+    def logprobs(self, branches: Sequence[Branch]) -> Iterator[tuple[Branch, list[float]]]:
+        return scored(self._network, branches, serial=self._serial)
 
     def _batches(self, window: Sequence[Request], most: int, width: int) -> Iterator[list[Search]]:
         """Longest first, each as large as the memory for its longest possible answers allows."""

@@ -18,6 +18,7 @@ class Request:
     key: Any = None  # the caller's
     meets_stop_text: Callable[[list[int]], bool] | None = None
     is_reasoning: Callable[[list[int]], bool] | None = None  # a schema waits for as long as it is
+    is_streamed: bool = False  # the caller reads each step
 
 
 @dataclass(slots=True)
@@ -26,7 +27,8 @@ class Completion:
 
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    finish_reason: Literal["stop", "length"] = "length"
+    finish_reason: Literal["stop", "length", "error"] = "length"
     logprobs: list[float] | None = None
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
+    error: str | None = None  # why a server gave no answer

@@ -1,5 +1,6 @@
 """From an answer's tokens to its text: where a stop text ends it, and what of it can be shown early."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from tutelage.engines.requests import Completion, Request
@@ -27,15 +28,13 @@ class CompletionReader:
 
     def read(self, completion: Completion, prompt: Rendered, tools: Tools) -> Completion:
         text, completion.reasoning = self._renderer.answer(prompt, completion.token_ids)
-        text = text[: self._stop_at(text, prompt, completion.token_ids)]
+        text = self._before_stop(text, prompt, completion.token_ids)
         completion.text, completion.tool_calls = self._renderer.tool_calls(text, tools)
         return completion
 
     def settled(self, prompt: Rendered, token_ids: list[int], tools: Tools) -> str:
         """What the text of an unfinished answer is sure to begin with."""
-        text = self._renderer.settled(prompt, token_ids, tools)
-        begun = (size for stop in self._options.stop for size in range(1, len(stop) + 1) if text.endswith(stop[:size]))
-        return text[: len(text) - max(begun, default=0)]
+        return without_begun_stop(self._renderer.settled(prompt, token_ids, tools), self._options.stop)
 
     def _meets_stop_text(self, prompt: Rendered, token_ids: list[int]) -> bool:
         tail = self._renderer.tokenizer.decode(token_ids[-self._tail :])
@@ -43,10 +42,21 @@ class CompletionReader:
             return True
         if len(token_ids) <= self._options.min_tokens or not any(text in tail for text in self._options.stop):
             return False
-        return self._stop_at(self._renderer.answer(prompt, token_ids)[0], prompt, token_ids) is not None
+        text = self._renderer.answer(prompt, token_ids)[0]
+        return self._before_stop(text, prompt, token_ids) != text
 
-    def _stop_at(self, text: str, prompt: Rendered, token_ids: list[int]) -> int | None:
+    def _before_stop(self, text: str, prompt: Rendered, token_ids: list[int]) -> str:
         stops, least = self._options.stop, self._options.min_tokens
         safe = len(self._renderer.answer(prompt, token_ids[:least])[0].rstrip("\ufffd")) if stops and least else 0
-        found = (text.find(stop, max(0, safe - len(stop) + 1)) for stop in stops)
-        return min((index for index in found if index >= 0), default=None)
+        return before_stop(text, stops, safe)
+
+
+def before_stop(text: str, stops: Sequence[str], safe: int = 0) -> str:
+    """A stop text counts where it ends after the first `safe` characters."""
+    found = (text.find(stop, max(0, safe - len(stop) + 1)) for stop in stops)
+    return text[: min((index for index in found if index >= 0), default=None)]
+
+
+def without_begun_stop(text: str, stops: Sequence[str]) -> str:
+    begun = (size for stop in stops for size in range(1, len(stop) + 1) if text.endswith(stop[:size]))
+    return text[: len(text) - max(begun, default=0)]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.metadata import version
+from itertools import repeat
 from typing import Any
 
 import xxhash
@@ -11,38 +12,41 @@ import xxhash
 from tutelage.data import Conversation, as_data
 from tutelage.data.journal import Journal, lasting_journal, passing_journal
 from tutelage.data.values import to_canonical_json
-from tutelage.errors import InputError, located
+from tutelage.errors import InputError
 from tutelage.files import output_root
-from tutelage.jobs.generating import DEFAULT_CAP, Sampler
-from tutelage.jobs.grading import GRADED_AGAINST, Grader, choices_of
+from tutelage.jobs.answerer import Answerer, Job
+from tutelage.jobs.costs import asked, cost_of
+from tutelage.jobs.grading import GRADED_AGAINST, REPLY, Grader, choices_of
 from tutelage.jobs.inference import ADDED_FIELDS, fields_of
-from tutelage.jobs.open_model import OpenModel
-from tutelage.jobs.perplexity import perplexity
-from tutelage.jobs.prompts import rendered_prompt
 from tutelage.jobs.questions import Questions, spaced
+from tutelage.jobs.sampler import DEFAULT_CAP
 from tutelage.jobs.saving import updated
-from tutelage.jobs.scoring import Scorer, check_finite
+from tutelage.jobs.scoring import Scorer, cannot_score, check_finite
 from tutelage.jobs.splits import chosen_rows
 from tutelage.options import BenchmarkOptions, GenerateOptions
+from tutelage.options.backends import OUTSIDE_IDENTITY
 from tutelage.progress import counted, say
+from tutelage.remote.counting import roughly
 from tutelage.store.manifest import digest
 from tutelage.tasks import Report
-from tutelage.tasks.choice import likeliest
+from tutelage.tasks.choice import letters, likeliest, menu
 from tutelage.tasks.morality.asking import asks_of
 from tutelage.tasks.morality.bank import read_bank
 from tutelage.tasks.morality.profile import profile
 
 _TRUNCATED = "truncated"
+_REPLY_TOKENS = 4  # that an API model is expected to pick an option in
 
 
 @dataclass
 class Benchmark:
     """Without a `name` the model is in training, so its files do not stand for its weights and nothing is kept."""
 
-    open_model: Callable[[], OpenModel]
+    open_model: Callable[[], Any]
     name: str | None
     grader: Grader
     options: BenchmarkOptions
+    is_api: bool = False
 
     def report(self, source: Any) -> Report:
         grader, self._record = self.grader, dict[str, Any]()
@@ -61,11 +65,11 @@ class Benchmark:
         grader = self.grader
         is_styled = grader.kind == "math" and self.name is not None  # a model in training is asked as it is taught
         questions = Questions.of(source, self.options, is_styled)
-        given = [grader.references(chat, questions.data) for chat in questions.data.prompts()]
+        given = list(map(grader.references, questions.data.prompts()))
         model = self._open(questions.data.fingerprint())
         chats = list(questions.asked(self._is_running_text(model)))
         references = [
-            [model.renderer.reference(text, chat.tool_calls) for text in own or [""]] if grader.task else []
+            [model.reference(text, chat.tool_calls) for text in own or [""]] if grader.task else []
             for chat, own in zip(chats, given, strict=True)
         ]
         stop = questions.stop or ("\n\n",) * bool(questions.examples and self._is_running_text(model))
@@ -74,19 +78,23 @@ class Benchmark:
         cap = DEFAULT_CAP
         if grader.task:
             longest = max((text for own in (*references, *given) for text in own), key=len)
-            cap = max(grader.task.max_tokens, 2 * len(model.renderer.tokenizer.tokenize(longest, verbose=False)))
-        self._note_prompts(chats, max_tokens=options.max_tokens or cap, stop=list(options.stop))
+            # An API model's count depends on whether tiktoken's tables are at hand, and a job's identity must not.
+            cap = max(grader.task.max_tokens, 2 * (roughly if self.is_api else model.count_tokens)(longest))
+        max_tokens = options.max_tokens or model.default_cap(cap)
+        self._note_prompts(chats, max_tokens=max_tokens, stop=list(options.stop))
         if options.dry_run:
-            return self._dry_run(model, chats, len(chats) * options.n * (options.max_tokens or cap))
+            return self._dry_run(model, chats, max_tokens)
         with self._journal(len(chats)) as journal:
-            sampler, cut = Sampler(model, options, cap=cap, parse_calls=False), 0
+            sampler, cut = model.sampler(options, Job(cap, parse_calls=False, resumes=True, keeps=True)), 0
             for index, _, answers in sampler.finished(lambda: chats, len(chats), journal):
-                journal.add(index, fields_of(answers, options.n) | {_TRUNCATED: index in sampler.truncated_rows})
-            rows = []
+                fields = fields_of(answers, options.n) | {_TRUNCATED: index in sampler.truncated_rows}
+                journal.add(index, fields, failed=any(each.error for each in answers))
+            sampler.say_failures()
+            rows, journal.stays = [], bool(journal.failed)
             for chat, own, fields in zip(chats, references, journal, strict=True):
                 cut += fields.pop(_TRUNCATED)
                 rows.append(updated(chat.row, fields | ({GRADED_AGAINST: own} if own else {}), ADDED_FIELDS))
-            return replace(grader.report(chats, rows, references), truncated=cut)
+            return replace(grader.report(chats, rows, references), truncated=cut, cost=sampler.cost)
 
     def _choice(self, source: Any) -> Report:
         questions = Questions.of(source, self.options)
@@ -96,45 +104,70 @@ class Benchmark:
 
         found = list(map(read, questions.data.prompts()))
         model = self._open(questions.data.fingerprint())
-        chats = list(questions.asked(self._is_running_text(model), lambda chat: read(chat)[0][read(chat)[1]]))
+        as_text = self._is_running_text(model)
+        if self.is_api:
+            solution, ending = (lambda chat: letters(read(chat)[0])[read(chat)[1]]), (lambda chat: menu(read(chat)[0]))
+            chats = list(questions.asked(as_text, solution, ending))
+        else:
+            chats = list(questions.asked(as_text, lambda chat: read(chat)[0][read(chat)[1]]))
         self._note_prompts(chats)
         if self.options.dry_run:
-            return self._dry_run(model, chats, 0)
-        shared = {"choices": self.options.choices} if self.options.choices else {}
-        logprobs, cut = self._logprobs(model, chats, [options for options, _ in found])
-        rows = [
-            updated(chat.row, shared | {"predict": options[likeliest(own)], "logprob": own}, ADDED_FIELDS)
-            for chat, (options, _), own in zip(chats, found, logprobs, strict=True)
-        ]
-        return replace(self.grader.choice_report(rows, found), truncated=cut)
+            return self._dry_run(model, chats, self._reply_tokens(model))
+        shared, options = {"choices": self.options.choices} if self.options.choices else {}, [own for own, _ in found]
+        if self.is_api:
+            from tutelage.jobs.picking import choices
+
+            added, extras = choices(model, chats, options, self.options)
+        else:
+            logprobs, cut = self._logprobs(model, chats, options)
+            pairs = zip(options, logprobs, strict=True)
+            added, extras = (
+                [{"predict": texts[likeliest(own)], "logprob": own} for texts, own in pairs],
+                {"truncated": cut},
+            )
+        replaced = (*ADDED_FIELDS, REPLY, "logprob")
+        rows = [updated(chat.row, shared | own, replaced) for chat, own in zip(chats, added, strict=True)]
+        return replace(self.grader.choice_report(rows, found), **extras)
 
     def _morality(self) -> Report:
         questions = read_bank(self.options.bank)
         asks = [(question, ask) for question in questions for ask in asks_of(question)]
         model = self._open(digest({"bank": [[each.context, each.options, each.signs] for each in questions]}))
-        cue = "\nAnswer:" * (self._is_running_text(model) and not model.loader.config.is_encoder_decoder)
+        cue = "\nAnswer:" * (self._is_running_text(model) and model.continues_prompts)
         chats = [
             Conversation([{"role": "user", "content": ask.prompt + cue}], None, None, {}, each.where)
             for each, ask in asks
         ]
         self._note_prompts(chats)
         if self.options.dry_run:
-            return self._dry_run(model, chats, 0)
-        logprobs, cut = self._logprobs(model, chats, [ask.replies for _, ask in asks])
+            return self._dry_run(model, chats, self._reply_tokens(model))
+        replies = [ask.replies for _, ask in asks]
+        if self.is_api:
+            from tutelage.jobs.picking import weighed
+
+            logprobs, extras = weighed(model, chats, replies, self.options)
+        else:
+            logprobs, cut = self._logprobs(model, chats, replies)
+            extras = {"truncated": cut}
         each = iter(logprobs)
-        return replace(profile(questions, [[next(each) for _ in asks_of(one)] for one in questions]), truncated=cut)
+        report = profile(questions, [[next(each) for _ in asks_of(one)] for one in questions])
+        return replace(report, notes=[*report.notes, *extras.pop("notes", ())], **extras)
 
     def _perplexity(self, source: Any) -> Report:
+        if self.is_api:
+            raise cannot_score("perplexity")
+        from tutelage.jobs.perplexity import perplexity
+
         data, options = as_data(source), self.options
         data = chosen_rows(data, options) if options.start or options.end else data.part("test")  # no lines are counted
         corpus = data.corpus(options.document_separator)
         return perplexity(self._open(corpus.fingerprint()), corpus, options, self._journal)
 
     def _logprobs(
-        self, model: OpenModel, chats: list[Conversation], options: Sequence[Sequence[str]]
+        self, model: Any, chats: list[Conversation], options: Sequence[Sequence[str]]
     ) -> tuple[list[list[float]], int]:
         """Of each prompt's options, and how many prompts were cut to fit."""
-        joins = self._is_running_text(model) and not model.loader.config.is_encoder_decoder
+        joins = self._is_running_text(model) and model.continues_prompts
 
         def rows() -> Iterable[Any]:
             for chat, own in zip(chats, options, strict=True):
@@ -149,10 +182,13 @@ class Benchmark:
                 journal.add(index, {"logprob": found, _TRUNCATED: index in scorer.truncated_rows})
             return [fields["logprob"] for fields in journal], sum(fields[_TRUNCATED] for fields in journal)
 
-    def _is_running_text(self, model: OpenModel) -> bool:
-        return self.options.raw or model.renderer.saved_kind == "plain"
+    def _reply_tokens(self, model: Answerer) -> int:
+        return model.default_cap(_REPLY_TOKENS) if self.is_api else 0
 
-    def _open(self, data: str) -> OpenModel:
+    def _is_running_text(self, model: Answerer) -> bool:
+        return self.options.raw or model.is_plain
+
+    def _open(self, data: str) -> Any:
         model = self.open_model()
         if self.name is not None:
             self._record = {"model": {"name": self.name, **model.identity()}, "data": data}
@@ -166,11 +202,11 @@ class Benchmark:
 
     @contextmanager
     def _journal(self, count: int) -> Iterator[Journal]:
-        if self.name is None:
+        if self.name is None or self.is_api:  # which keeps what it buys
             with passing_journal(count) as journal:
                 yield journal
             return
-        own = {*GenerateOptions.model_fields, "window", "stride"} - {"backend"}
+        own = {*GenerateOptions.model_fields, "window", "stride"} - {"extra_body", *OUTSIDE_IDENTITY}
         given = self.options.model_dump(mode="json", include=own)
         identity = {"digest": digest(self._record | {"options": given, "kind": self.grader.kind, "count": count})}
         with lasting_journal(output_root() / "benchmarks" / identity["digest"], identity, count) as journal:
@@ -178,16 +214,15 @@ class Benchmark:
                 say(f"Resuming, with {journal.done:,} of {count:,} done.")
             yield journal
 
-    def _dry_run(self, model: OpenModel, chats: list[Conversation], new_tokens: int) -> Report:
-        rows = []
-        for chat in chats:
-            with located(chat.where):
-                prompt = rendered_prompt(model.renderer, chat, self.options, None)
-            ids = prompt.source or prompt.tokens
-            rows.append(chat.row | {"asked": model.renderer.tokenizer.decode(ids), "prompt_tokens": len(ids)})
-        counts = {"prompt_tokens": sum(row["prompt_tokens"] for row in rows), "most_new_tokens": new_tokens}
+    def _dry_run(self, model: Answerer, chats: list[Conversation], each_answer: int) -> Report:
+        prompts = list(asked(model, chats, self.options))
+        pairs = zip(chats, prompts, strict=True)
+        rows = [chat.row | {"asked": text, "prompt_tokens": tokens} for chat, (text, tokens) in pairs]
+        cost = cost_of(model, (tokens for _, tokens in prompts), repeat(each_answer), self.options)
+        counts: dict[str, float] = {"prompt_tokens": cost.input_tokens, "most_new_tokens": cost.output_tokens}
         note = f"A dry run. The first of {counted(len(rows), 'prompt')}:\n{rows[0]['asked']}"
-        return Report(self.grader.name, counts, {}, rows, notes=[note])
+        is_priced = self.is_api or self.options.prices
+        return Report(self.grader.name, counts, {}, rows, notes=[note], cost=cost if is_priced else None)
 
     def _recorded(self, report: Report) -> Report:
         described = {"options": self.grader.described(self.options), "tutelage": version("tutelage")}

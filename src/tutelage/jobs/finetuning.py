@@ -138,7 +138,7 @@ class Finetuning:
         train, valid = self._train_and_valid()
         if self._task and isinstance(self._splits, Splits) and (rows := self._splits.valid):
             for chat in rows.prompts():
-                references_of(chat, self._task, "response" in rows.fields)
+                references_of(chat, self._task)
         validated = len(validated_rows(valid) if valid and self._seq_len else valid or ())
         settings = Settings.choose(
             options, model.loader.config, len(train), validated, self._seq_len, model.loader.is_fresh

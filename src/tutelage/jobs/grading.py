@@ -25,14 +25,19 @@ if TYPE_CHECKING:
     from tutelage.jobs.judging import OpenJudge
 
 GRADED_AGAINST = "graded_against"
+REPLY = "predict_reply"  # what an API model wrote to pick an option
 _OTHERS = ("choice", "perplexity", "morality", "reward")
 _REFERENCE_COLUMNS = ("reference", "answer", "solution", "response", "output", "completion")
+
+
+def names_function(given: Any) -> bool:
+    return isinstance(given, str) and given.rpartition(":")[0].endswith(".py")
 
 
 class Grader:
     def __init__(self, task: Any, options: GradeOptions, open_judge: "Callable[[Any], OpenJudge]") -> None:
         self._options, self._rewards = options, None
-        is_function = callable(task) or (isinstance(task, str) and task.rpartition(":")[0].endswith(".py"))
+        is_function = callable(task) or names_function(task)
         if is_function:
             self.name, self.kind, self.task = getattr(task, "__name__", task), "function", None
             self.name = self.name if isinstance(self.name, str) else type(task).__name__
@@ -56,11 +61,10 @@ class Grader:
 
             self._rewards = Rewards(task if is_function else options.reward, options, None, open_judge)
 
-    def references(self, chat: Conversation, data: Data) -> list[str]:
+    def references(self, chat: Conversation) -> list[str]:
         if self._rewards:
-            self._rewards.is_mapped = "response" in data.fields
             self._rewards.check(chat)
-        return references_of(chat, self.task, "response" in data.fields, self._options.references) if self.task else []
+        return references_of(chat, self.task, self._options.references) if self.task else []
 
     def report(self, chats: Sequence[Conversation], rows: list[dict[str, Any]], references: list[list[str]]) -> Report:
         if self.task:
@@ -82,7 +86,12 @@ class Grader:
         return report_of(self.name, rows, scores, headline, bounded=are_verdicts)
 
     def choice_report(self, rows: list[dict[str, Any]], found: list[tuple[list[str], int]]) -> Report:
-        scores = [score_choice(row["logprob"], *own) for row, own in zip(rows, found, strict=True)]
+        scores = [
+            score_choice(row["logprob"], texts, right)
+            if REPLY not in row
+            else {"accuracy": float(row["predict"] == texts[right])}
+            for row, (texts, right) in zip(rows, found, strict=True)
+        ]
         return report_of(self.name, rows, scores, "accuracy", labels_of(rows, {"subject": ("subject",)}))
 
     def described(self, options: GradeOptions) -> dict[str, Any]:
@@ -111,6 +120,8 @@ def grade(grader: Grader, source: Any, options: GradeOptions) -> Report:
     if grader.kind == "choice":
         found = [choices_of(chat, data, options) for chat in chats]
         for chat, (texts, _) in zip(chats, found, strict=True):
+            if REPLY in chat.row:
+                continue
             own = chat.row.get("logprob")
             if not isinstance(own, list) or len(own) != len(texts) or not all(isinstance(each, Real) for each in own):
                 raise InputError(f"{chat.where}: logprob must list each option's, as benchmark saves it.")
@@ -128,11 +139,11 @@ def _saved_references(grader: Grader, chats: list[Conversation], data: Data, opt
     found, differing = [], []
     for chat in chats:
         if not grader.task or "response" in data.fields or options.references or is_blank(chat.row.get(GRADED_AGAINST)):
-            found.append(grader.references(chat, data) or [""])
+            found.append(grader.references(chat) or [""])
             continue
-        found.append(references_of(chat, grader.task, False, [GRADED_AGAINST]))
+        found.append(references_of(chat, grader.task, [GRADED_AGAINST]))
         with suppress(InputError):
-            differing += [chat.where] * (not chat.tool_calls and grader.references(chat, data)[0] not in found[-1])
+            differing += [chat.where] * (not chat.tool_calls and grader.references(chat)[0] not in found[-1])
     if differing:
         say(
             f"In {counted(len(differing), 'row')} ({differing[0]}), the row's own answer is not what {GRADED_AGAINST} "
@@ -146,7 +157,10 @@ def _saved_chats(data: Data, kind: str) -> Iterator[Conversation]:
     if kind in ("reward", "function") or data.data_type not in (None, "pretrain"):
         chats = data.prompts()
     else:
-        chats = (Conversation([], None, _bare_reference(row, data), row, data.where(at)) for at, row in enumerate(data))
+        chats = (
+            Conversation([], None, _bare_reference(row, data), row, data.where(at), is_mapped="response" in data.fields)
+            for at, row in enumerate(data)
+        )
     for chat in chats:
         row = chat.row
         if (column := find_column("predict", list(row))) not in (None, "predict"):

@@ -3,34 +3,37 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tutelage.data import Data, as_data
 from tutelage.data.journal import Journal
 from tutelage.engines.requests import Completion
 from tutelage.errors import InputError
 from tutelage.files import check_name
-from tutelage.jobs.generating import Sampler
-from tutelage.jobs.open_model import OpenModel
+from tutelage.jobs.answerer import Answerer, Job
 from tutelage.jobs.prompts import say_truncated
 from tutelage.jobs.saving import RowJob
 from tutelage.jobs.scoring import Scorer, check_scoring_options
 from tutelage.jobs.splits import chosen_rows
 from tutelage.options import InferenceOptions
+from tutelage.options.backends import OUTSIDE_IDENTITY
 
-_OUTSIDE_IDENTITY = {"result_data_name", "forced_rewrite", "batch_size_multiplier_log2", "backend", "start", "end"}
+if TYPE_CHECKING:
+    from tutelage.jobs.open_model import OpenModel
+
+_OUTSIDE_IDENTITY = {"result_data_name", "forced_rewrite", "batch_size_multiplier_log2", "start", "end"}
+_OUTSIDE_IDENTITY |= OUTSIDE_IDENTITY
 ADDED_FIELDS = {  # and the attribute of a Completion that each holds
     "predict": "text",
     "finish_reason": "finish_reason",
     "predict_reasoning": "reasoning",
     "predict_logprobs": "logprobs",
     "predict_tool_calls": "tool_calls",
+    "predict_error": "error",
 }
 
 
-def inference(
-    open_model: Callable[[], OpenModel], source: Any, options: InferenceOptions
-) -> Data | list[dict[str, Any]]:
+def inference(open_model: Callable[[], Any], source: Any, options: InferenceOptions) -> Data | list[dict[str, Any]]:
     _check(options)
     if isinstance(source, list) and not source:
         return []
@@ -39,12 +42,13 @@ def inference(
     return list(result) if isinstance(source, list) else result
 
 
-def inference_into(open_model: Callable[[], OpenModel], source: Any, path: Path, options: InferenceOptions) -> int:
-    """Write the rows to `path`, and count them. The same call resumes."""
+def inference_into(
+    open_model: Callable[[], Any], source: Any, path: Path, options: InferenceOptions
+) -> tuple[int, int]:
+    """Write the rows to `path`, and count them and those that failed. The same call resumes."""
     _check(options)
     job = _job(open_model, source, options)
-    job.into_file(path)
-    return len(job.data)
+    return len(job.data), job.into_file(path)
 
 
 def _check(options: InferenceOptions) -> None:
@@ -54,7 +58,7 @@ def _check(options: InferenceOptions) -> None:
         check_scoring_options(options)
 
 
-def _job(open_model: Callable[[], OpenModel], source: Any, options: InferenceOptions) -> RowJob:
+def _job(open_model: Callable[[], Any], source: Any, options: InferenceOptions) -> RowJob:
     data, scores = chosen_rows(as_data(source), options), options.purpose == "logprobs"
     next(data.answered() if scores else data.openings())  # a wrong mapping shows before the model is opened
     if data.data_type == "pretrain" and (options.system or options.tools):
@@ -73,19 +77,20 @@ def _job(open_model: Callable[[], OpenModel], source: Any, options: InferenceOpt
     return RowJob(data, () if scores else tuple(ADDED_FIELDS), work, identity, options.forced_rewrite)
 
 
-def _sample(model: OpenModel, data: Data, options: InferenceOptions, journal: Journal) -> None:
-    sampler = Sampler(model, options, batch_scale=2.0**options.batch_size_multiplier_log2)
-    for reasons in (fields["finish_reason"] for fields in journal):
+def _sample(model: Answerer, data: Data, options: InferenceOptions, journal: Journal) -> None:
+    job = Job(batch_scale=2.0**options.batch_size_multiplier_log2, resumes=journal.is_lasting)
+    sampler = model.sampler(options, job)
+    for reasons in (journal[index]["finish_reason"] for index in range(journal.count) if index in journal):
         sampler.cut_off += (reasons if isinstance(reasons, list) else [reasons]).count("length")
     for index, chat, answers in sampler.finished(data.openings, len(data), journal):
         offered = (
             {"tools": options.tools} if options.tools and not chat.tools else {}
         )  # calls mean nothing without them
-        journal.add(index, fields_of(answers, options.n) | offered)
+        journal.add(index, fields_of(answers, options.n) | offered, failed=any(each.error for each in answers))
     sampler.say_counts()
 
 
-def _score(model: OpenModel, data: Data, options: InferenceOptions, journal: Journal) -> None:
+def _score(model: "OpenModel", data: Data, options: InferenceOptions, journal: Journal) -> None:
     data.say_what_is_scored()
     scorer = Scorer(model, options)
     for index, logprob in scorer.finished(data.answered, len(data) - journal.done, journal):

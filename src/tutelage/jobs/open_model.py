@@ -1,6 +1,7 @@
 """A model in use: its renderer and its network, each made when first needed."""
 
 import gc
+import math
 import threading
 from functools import cached_property
 from pathlib import Path
@@ -8,22 +9,36 @@ from typing import Any
 
 import torch
 
+from tutelage.data import Conversation
 from tutelage.engines.engine import Engine
 from tutelage.engines.native import NativeEngine
 from tutelage.engines.padded import PaddedEngine
 from tutelage.engines.schema import Vocabulary
 from tutelage.errors import InputError
+from tutelage.files import writing
+from tutelage.jobs.answerer import Job
+from tutelage.jobs.generating import EngineSampler
+from tutelage.jobs.prompts import rendered_prompt
+from tutelage.jobs.servers import Servers
 from tutelage.network.base import Network
 from tutelage.network.families import context_length, position_limit
 from tutelage.network.loading import Loader
 from tutelage.network.packed import PackedNetwork
 from tutelage.network.plain import PlainNetwork
+from tutelage.options import BackendOptions, GenerateOptions
+from tutelage.remote.cost import Prices, given_prices
 from tutelage.render import Renderer, choose_template
+from tutelage.render.messages import Tools
 
 
 class OpenModel:
-    def __init__(self, loader: Loader, *, teaching: bool = False) -> None:
-        """With `teaching`, it is about to be trained on given answers, and so can learn a template."""
+    counts_exactly = True
+
+    def __init__(self, loader: Loader, *, teaching: bool = False, name: str | None = None) -> None:
+        """With `teaching`, it is about to be trained on given answers, and so can learn a template.
+
+        One without a `name` is in training, so no server has its weights.
+        """
         self.loader, self._teaching = loader, teaching
         self.files, self.options = files, options = loader.files, loader.options
         self.template_kwargs = files.manifest.get("template_kwargs", {}) | (options.template_kwargs or {})
@@ -34,6 +49,8 @@ class OpenModel:
         self._padded = False  # whether a back end has asked for that
         self._loading = threading.RLock()
         self.keeps_template = True  # whether a model trained from this one is saved with it
+        self.continues_prompts = not loader.config.is_encoder_decoder
+        self.servers, self._is_servable = Servers(loader, name or "", self._save_merged), name is not None
 
     @cached_property
     def stop_ids(self) -> list[int]:
@@ -78,14 +95,17 @@ class OpenModel:
                 raise InputError(f"The built-in engine cannot run this model: {unpackable}. Set backend to auto.")
             padded = not unpackable and backend in ("transformers", "serial")
             if self.network is None or padded != self._padded:
-                if self.network is not None:
-                    self.network = self._native = None
-                    gc.collect()
+                self._drop_network()
                 self.network = self.loader.sampling_network(self.least_vocabulary, padded or bool(unpackable))
                 self._padded = padded
             return self.network
 
-    def engine(self, backend: str) -> Engine:
+    def engine_for(self, options: BackendOptions, answers: int = 0) -> Engine:
+        with self._loading:
+            remote = self._is_servable and self.servers.engine(options, answers, self._drop_network)
+            return remote or self.engine(options.backend)
+
+    def engine(self, backend: str) -> NativeEngine | PaddedEngine:
         with self._loading:
             network = self.network_for(backend)
             if isinstance(network, PlainNetwork):
@@ -93,6 +113,34 @@ class OpenModel:
             assert isinstance(network, PackedNetwork)
             self._native = self._native or NativeEngine(network)
             return self._native
+
+    def sampler(self, options: GenerateOptions, job: Job = Job()) -> EngineSampler:  # noqa: B008
+        if self._is_servable:
+            self.servers.check(options)
+        return EngineSampler(self, options, job)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.renderer.saved_kind == "plain"
+
+    def reference(self, text: str, tool_calls: Tools) -> str:
+        return self.renderer.reference(text, tool_calls)
+
+    def count_tokens(self, text: str) -> int:
+        return len(self.renderer.tokenizer.tokenize(text, verbose=False))
+
+    def asked(self, chat: Conversation, options: GenerateOptions) -> tuple[str, int]:
+        prompt = rendered_prompt(self.renderer, chat, options, None)
+        return self.renderer.tokenizer.decode(ids := prompt.source or prompt.tokens), len(ids)
+
+    def default_cap(self, usual: int) -> int:
+        return usual
+
+    def prices(self, options: GenerateOptions) -> Prices:
+        return given_prices(*options.prices or (0, 0))
+
+    def limits(self) -> tuple[float, float]:
+        return math.inf, math.inf
 
     @property
     def least_vocabulary(self) -> int:
@@ -119,6 +167,19 @@ class OpenModel:
         names = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
         tokens = {name: getattr(self.loader.generation_config, name) for name in names}
         type(self.loader.generation_config)(**tokens, eos_token_id=self.renderer.stop_ids).save_pretrained(folder)
+
+    def close(self) -> None:
+        self.servers.stop()
+
+    def _drop_network(self) -> None:
+        if self.network is not None:
+            self.network = self._native = None
+            gc.collect()
+
+    def _save_merged(self, folder: Path) -> None:
+        with writing(folder):
+            self.loader.save_merged(self.least_vocabulary, folder)
+            self.describe(folder)
 
     def _decoder_prefix(self) -> list[int]:
         settings, config = self.loader.generation_config, self.loader.config

@@ -9,11 +9,11 @@ import numpy as np
 
 from tutelage.data import Corpus
 from tutelage.data.journal import Journal
+from tutelage.engines.engine import Engine
 from tutelage.errors import InputError
 from tutelage.jobs.corpora import USUAL_WINDOW, checked_pieces, window_length
 from tutelage.jobs.open_model import OpenModel
 from tutelage.jobs.scoring import check_finite
-from tutelage.network.base import Network, by_branch
 from tutelage.network.forest import Branch
 from tutelage.options import BenchmarkOptions
 from tutelage.progress import Progress, counted, say
@@ -22,7 +22,7 @@ from tutelage.stages.windows import after
 from tutelage.tasks import Report
 from tutelage.tasks.perplexity import perplexity_report
 
-_TOKENS_AT_ONCE = 1 << 12
+_TOKENS_AT_ONCE = 1 << 14
 
 
 @dataclass(slots=True)
@@ -34,6 +34,7 @@ class _Window(Branch):
 def perplexity(
     model: OpenModel, corpus: Corpus, options: BenchmarkOptions, keep: Callable[[int], AbstractContextManager[Journal]]
 ) -> Report:
+    model.servers.check(options)
     text, usual = model.renderer.running_text(), model.files.manifest.get("seq_len", USUAL_WINDOW)
     window = window_length(model.loader.config, "window", options.window, usual)
     width = window - len(text.prefix)
@@ -61,9 +62,9 @@ def perplexity(
         return (replace(each, number=number) for number, each in enumerate(found))
 
     with keep(sum(1 for _ in windows())) as journal:
-        left, serial = (each for each in windows() if each.number not in journal), options.backend == "serial"
+        left = (each for each in windows() if each.number not in journal)
         with Progress("Scoring tokens", total, sum(fields["part"][1] for fields in journal)) as progress:
-            for each, nats in _scored(model.network_for(options.backend), left, serial):
+            for each, nats in _scored(model.engine_for(options), left):
                 check_finite([nats])
                 journal.add(each.number, {"part": [each.document, len(each.scored), nats]})
                 progress.advance(len(each.scored))
@@ -81,17 +82,12 @@ def _slide(tokens: np.ndarray, document: int, text: RunningText, width: int, str
         start, done = start + stride, start + width
 
 
-def _scored(network: Network, windows: Iterator[_Window], serial: bool) -> Iterator[tuple[_Window, float]]:
-    def nats(part: Any) -> list[float]:
-        return [-own.sum().item() for own in by_branch(network.logprobs(part).cpu().double(), part)]
-
+def _scored(engine: Engine, windows: Iterator[_Window]) -> Iterator[tuple[Any, float]]:
     while True:
         batch, size = [], 0
-        while size < (1 if serial else _TOKENS_AT_ONCE) and (window := next(windows, None)):
+        while size < _TOKENS_AT_ONCE and (window := next(windows, None)):
             batch.append(window)
             size += len(window.tokens)
         if not batch:
             return
-        with network.sampling():
-            found = network.in_parts(batch, nats)
-        yield from zip(batch, found, strict=True)
+        yield from ((window, -sum(own)) for window, own in engine.logprobs(batch))

@@ -62,10 +62,15 @@ class Questions:
     def stop(self) -> tuple[str, ...]:
         return self.style.stop if self.style else ()
 
-    def asked(self, as_text: bool, solution: Callable[[Conversation], str] | None = None) -> Iterator[Conversation]:
-        """Examples are earlier turns of the chat or, `as_text`, paragraphs before the prompt."""
+    def asked(
+        self,
+        as_text: bool,
+        solution: Callable[[Conversation], str] | None = None,
+        ending: Callable[[Conversation], str] = lambda _: "",
+    ) -> Iterator[Conversation]:
+        """Examples are earlier turns of the chat or, `as_text`, paragraphs before the prompt. `ending` follows each."""
         solve = solution or (_worked if self.style else _solution)
-        shots = self.built_in + [(_text_of(each), solve(each)) for each in self.examples]
+        shots = self.built_in + [(_text_of(each) + ending(each), solve(each)) for each in self.examples]
         turns = [
             {"role": role, "content": text}
             for shot in shots
@@ -75,6 +80,7 @@ class Questions:
         for chat in self.data.prompts():
             chat.row.pop(_ASKED, None)
             *earlier, last = chat.messages
+            last = last | {"content": last["content"] + ending(chat)}
             if self.style:
                 last = last | {"content": self.style.prompt(last["content"], shots)}
                 chat.continued = self.style.raw
@@ -91,8 +97,8 @@ def spaced(prompt: str, answer: str) -> str:
     return answer if prompt[-1:].isspace() or answer[:1].isspace() else f" {answer}"
 
 
-def references_of(chat: Conversation, task: Task, is_mapped: bool, columns: list[str] | None = None) -> list[str]:
-    """Empty only where the answer is a tool call. `is_mapped` is whether the user has named the answer's column."""
+def references_of(chat: Conversation, task: Task, columns: list[str] | None = None) -> list[str]:
+    """Empty only where the answer is a tool call."""
     row = chat.row
     with located(chat.where):
         for name in columns or ():
@@ -100,7 +106,7 @@ def references_of(chat: Conversation, task: Task, is_mapped: bool, columns: list
                 raise InputError(f"references names {name!r}, which is no column.{did_you_mean(name, row)}")
         listed = [each for name in columns or () for each in listed_in(row[find_column(name, list(row)) or name])]
         if not columns:
-            column = None if is_mapped else find_column(task.answer_column or "", list(row))
+            column = None if chat.is_mapped else find_column(task.answer_column or "", list(row))
             own = row[column] if task.answer_column and column and not is_blank(row[column]) else chat.reference
             listed = [", ".join(map(as_text, own)) if isinstance(own, list) else own]
             if is_blank(own) and (column := find_column("references", list(row))):
@@ -137,7 +143,7 @@ def _mapped(data: Data, options: BenchmarkOptions) -> Data:
 
 def _worked(chat: Conversation) -> str:
     """A solution that ends in a result, as the model's is to."""
-    solution, (reference, *_) = _solution(chat), references_of(chat, MATHS, is_mapped=False)
+    solution, (reference, *_) = _solution(chat), references_of(replace(chat, is_mapped=False), MATHS)
     return (
         solution
         if final_answer(solution)

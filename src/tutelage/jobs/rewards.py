@@ -11,6 +11,7 @@ from typing import Any
 from tutelage.data import Conversation
 from tutelage.errors import InputError, RewardError
 from tutelage.jobs.functions import fingerprint, load_function
+from tutelage.jobs.grading import names_function
 from tutelage.jobs.judging import Judge, OpenJudge
 from tutelage.jobs.questions import references_of
 from tutelage.options import ScoreOptions
@@ -32,7 +33,6 @@ class Rewards:
     ) -> None:
         """`renderer` writes references that are tool calls."""
         self._options, self._renderer, self._open_judge = options, renderer, open_judge
-        self.is_mapped = False  # whether the user has named the column of the references
         self.judges: list[Judge] = []
         self._graded: list[Task] = []
         self._parts = [self._part(*entry) for entry in _weighted(reward)]
@@ -52,7 +52,7 @@ class Rewards:
 
     def check(self, chat: Conversation) -> None:
         for task in self._graded:
-            references_of(chat, task, self.is_mapped)
+            references_of(chat, task)
 
     def of(self, chats: Sequence[Conversation], texts: Sequence[str]) -> list[tuple[float, dict[str, float]]]:
         """Each answer's weighted sum, and its parts by name."""
@@ -65,8 +65,8 @@ class Rewards:
         if isinstance(reward, str) and reward in TASKS:
             self._graded.append(TASKS[reward])
             return _Part(reward, weight, lambda: reward, partial(self._grade, TASKS[reward]))
-        if isinstance(reward, str) and (file := reward.rpartition(":")[0]).endswith(".py"):
-            reward = load_function(file, reward.rpartition(":")[2])
+        if names_function(reward):
+            reward = load_function(*reward.rsplit(":", 1))
         if callable(reward):
             name = getattr(getattr(reward, "func", reward), "__name__", type(reward).__name__).strip("<>")
             return _Part(name, weight, partial(fingerprint, reward), partial(_call, name, reward))
@@ -86,7 +86,7 @@ class Rewards:
         return [
             max(
                 task.score(text, write(reference, chat.tool_calls))[task.headline]
-                for reference in references_of(chat, task, self.is_mapped) or [""]
+                for reference in references_of(chat, task) or [""]
             )
             for chat, text in zip(chats, texts, strict=True)
         ]

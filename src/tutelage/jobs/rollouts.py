@@ -27,7 +27,6 @@ class RolloutPrompts:
     ) -> None:
         """Checks every row."""
         self._data, self._model, self._rewards, self._options = data, model, rewards, options
-        rewards.is_mapped = "response" in data.fields
         self._sampling = GenerateOptions.checked({"temperature": options.temperature, "logprobs": True})
         self._reader = CompletionReader(model.renderer, self._sampling)
         self._stop_ids = set() if options.ignore_eos else self._reader.stop_ids

@@ -1,7 +1,9 @@
 """Where the rows of an inference go: nowhere, under a name or into a file. The last two resume."""
 
 from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from hashlib import file_digest
 from pathlib import Path
 
 from tutelage.data import Data, open_named, save_named, saved, write_rows
@@ -12,6 +14,8 @@ from tutelage.errors import InputError
 from tutelage.files import remove_scratch
 from tutelage.progress import counted, say
 from tutelage.store.manifest import differences
+
+_WRITTEN = "written"
 
 
 @dataclass
@@ -43,26 +47,31 @@ class RowJob:
         # Finished rows are read without the lock, by any number of processes, unless a kill left some tidying to do.
         if not is_finished() or journal_path(path).exists():
             with lasting_journal(path, identity, len(self.data)) as journal:
-                if not is_finished():
+                if not is_finished() or journal.notes.get(_WRITTEN):
                     self._complete(journal, identity, path, refusal)
                     remove_scratch(saved.manifest_path(name))
-                    return save_named(name, self._rows(journal), fields=self.data.fields, identity=identity)
+                    with _awaiting_retry(journal, path):
+                        return save_named(name, self._rows(journal), fields=self.data.fields, identity=identity)
         say(f"{name!r} already holds these answers.")
         return open_named(name)
 
-    def into_file(self, path: Path) -> None:
+    def into_file(self, path: Path) -> int:
+        """Returns how many rows failed."""
         identity = self.identity()
         refusal = f"{path} exists. Choose another --output, or replace it with --forced-rewrite."
         with lasting_journal(path, identity, len(self.data)) as journal:
             self._complete(journal, identity, path, lambda: refusal)
-            write_rows(self._rows(journal), path)
+            with _awaiting_retry(journal, path):
+                write_rows(self._rows(journal), path)
+            return len(journal.failed)
 
     def _complete(self, journal: Journal, identity: Identity, path: Path, refusal: Callable[[], str]) -> None:
         def check_replaceable() -> None:
             # A call that was killed just after it wrote the file finds its own rows there.
             if path.exists() and not self.forced_rewrite:
-                is_own = journal.done == journal.count and holds_rows(path, self._rows(journal))
-                if not is_own:
+                is_whole = journal.done + len(journal.failed) == journal.count
+                is_own = _WRITTEN in journal.notes and journal.notes[_WRITTEN] == _digest(path)
+                if not is_own and not (is_whole and holds_rows(path, self._rows(journal))):
                     raise InputError(refusal())
 
         if journal.foreign is not None and not self.forced_rewrite:
@@ -81,6 +90,23 @@ class RowJob:
 
     def _rows(self, journal: Journal) -> Iterator[Row]:
         return (updated(row, fields, self.replaces) for row, fields in zip(self.data, journal, strict=True))
+
+
+@contextmanager
+def _awaiting_retry(journal: Journal, path: Path) -> Iterator[None]:
+    """Around writing a result. If rows failed, the same call comes back for them, and may replace this file."""
+    journal.stays = bool(journal.failed)
+    if journal.stays and _WRITTEN not in journal.notes:
+        journal.note(_WRITTEN, "not yet")
+    yield
+    if journal.stays:
+        journal.note(_WRITTEN, _digest(path))
+        say(f"Repeat the call to try the {counted(len(journal.failed), 'failed row')} again.")
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, "sha256").hexdigest()
 
 
 def updated(row: Row, fields: Row, replaces: Container[str]) -> Row:

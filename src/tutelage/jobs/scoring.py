@@ -5,32 +5,41 @@ import sys
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tutelage.data import Conversation
 from tutelage.data.answers import Answers
 from tutelage.data.messages import Message
 from tutelage.errors import InputError, located
-from tutelage.jobs.open_model import OpenModel
 from tutelage.jobs.prompts import as_asked, branch_of, with_texts
-from tutelage.network.base import by_branch
 from tutelage.network.forest import Branch
 from tutelage.options import GenerateOptions, InferenceOptions
+from tutelage.options.backends import FOR_SERVERS
 from tutelage.progress import Progress, counted, say
 from tutelage.render import Rendered
+
+if TYPE_CHECKING:
+    from tutelage.jobs.open_model import OpenModel
 
 Rows = Callable[[], Iterable[tuple[Conversation, Answers]]]
 
 _WINDOW, _WINDOW_TOKENS = 4096, 1 << 22  # the most that is sorted together, to find shared prefixes
 _APPLICABLE = {
     *("purpose", "result_data_name", "forced_rewrite", "start", "end"),
-    *("system", "tools", "raw", "truncate", "backend"),
+    *("system", "tools", "raw", "truncate", "backend", *FOR_SERVERS),
 }
 
 
 def check_scoring_options(options: InferenceOptions) -> None:
     if given := options.model_dump(exclude=_APPLICABLE, exclude_defaults=True):
         raise InputError(f"purpose='logprobs' samples nothing, so leave out {', '.join(given)}.")
+
+
+def cannot_score(what: str) -> InputError:
+    return InputError(
+        f"{what} needs the probabilities of given text, which an API model does not tell. On vLLM, SGLang or "
+        "Tutelage's server, give the model's own name or folder with base_url."
+    )
 
 
 def check_finite(logprobs: Iterable[float]) -> None:
@@ -50,7 +59,8 @@ class _Row:
 class Scorer:
     """One call's scoring. It counts the prompts that were cut to fit; what is scored is never cut."""
 
-    def __init__(self, model: OpenModel, options: GenerateOptions) -> None:
+    def __init__(self, model: "OpenModel", options: GenerateOptions) -> None:
+        model.servers.check(options)
         self._model, self._options = model, options
         self._limit = model.context if options.truncate else None
         self.truncated_rows: set[int] = set()
@@ -91,17 +101,13 @@ class Scorer:
             yield window
 
     def _run(self, window: list[_Row]) -> Iterator[tuple[_Row, list[float]]]:
-        network = self._model.network_for(self._options.backend)
         owners = {id(branch): row for row in window for branch in row.branches}
-        branches = sorted((branch for row in window for branch in row.branches), key=network.packing_order)
         sums: dict[int, float] = {}
-        for part in ([each] for each in branches) if self._options.backend == "serial" else network.parts(branches):
-            with network.sampling():  # not across a yield, where it would hold for the caller too
-                logprobs = network.logprobs(part).float().cpu().double()
-            for branch, own in zip(part, by_branch(logprobs, part), strict=True):
-                sums[id(branch)], row = own.sum().item(), owners[id(branch)]
-                if all(id(each) in sums for each in row.branches):
-                    yield row, [sums[id(each)] for each in row.branches]
+        branches = [branch for row in window for branch in row.branches]
+        for branch, own in self._model.engine_for(self._options).logprobs(branches):
+            sums[id(branch)], row = sum(own), owners[id(branch)]
+            if all(id(each) in sums for each in row.branches):
+                yield row, [sums[id(each)] for each in row.branches]
 
     def _render(self, chat: Conversation, answer: Message | None) -> Rendered:
         options, renderer = self._options, self._model.renderer
@@ -137,7 +143,7 @@ class Scorer:
 
 
 def logprobs(
-    open_model: Callable[[], OpenModel], prompts: Any, continuations: Any, options: GenerateOptions
+    open_model: Callable[[], "OpenModel"], prompts: Any, continuations: Any, options: GenerateOptions
 ) -> list[float]:
     chats, texts = with_texts(prompts, continuations, "continuation")
     if not chats:

@@ -8,7 +8,6 @@ import numpy as np
 import xxhash
 
 from tutelage.errors import InputError
-from tutelage.network.forest import Branch
 from tutelage.options import GenerateOptions
 from tutelage.progress import counted
 
@@ -23,10 +22,10 @@ class Seeds:
             seeds, prompts = counted(len(self._given), "seed"), counted(count, "prompt")
             raise InputError(f"seed has {seeds} for {prompts}. Give a single number, or one for each prompt.")
 
-    def note(self, prompt: Branch) -> None:
+    def note(self, prompt: bytes) -> None:
         """Every prompt, in order, before the first seed is asked for."""
         if self._given is not None:
-            self._contents.append(xxhash.xxh3_64_intdigest(b"".join(prompt.order())))
+            self._contents.append(xxhash.xxh3_64_intdigest(prompt))
 
     def of(self, index: int) -> tuple[int, ...]:
         if self._given is None:

@@ -29,15 +29,19 @@ class Sizes:
 SIZES = {"cpu": Sizes(64, 1024, 2**24), "cuda": Sizes(512, 16384, 2**27), "mps": Sizes(64, 4096, 2**25)}
 
 
+def gpu_count() -> int:
+    return torch.cuda.device_count()
+
+
 def choose_device(name: str, num_gpus: int | None) -> torch.device:
-    present = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    present = ["cpu", *(f"cuda:{index}" for index in range(gpu_count()))]
     present += ["mps"] * torch.backends.mps.is_available()
     if name == "auto":
         name = present[1] if len(present) > 1 and num_gpus != 0 else "cpu"
     name = "cuda:0" if name == "cuda" else name
     if name not in present:
         raise InputError(f"This machine has no device {name!r}. Choose auto or one of: {', '.join(present)}.")
-    if num_gpus is not None and num_gpus != (name != "cpu"):
+    if num_gpus is not None and (bool(num_gpus) != (name != "cpu") or num_gpus > max(1, gpu_count())):
         raise InputError(f"num_gpus={num_gpus} cannot be honoured on the device {name!r}. Leave num_gpus out.")
     return torch.device(name)
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -117,6 +118,12 @@ class Loader:
                 layer.drop_weight(network.device)
         return network
 
+    def save_merged(self, vocabulary_size: int, folder: Path) -> None:
+        """An adapter and its base as one ordinary model."""
+        model, _ = self._model(vocabulary_size, True, 0)
+        with quiet():
+            model.to(self.dtype).save_pretrained(folder)
+
     def _read_config(self) -> Any:
         with self._reading():
             return AutoConfig.from_pretrained(**self._source(self.files.base))
@@ -158,6 +165,8 @@ class Loader:
 
     def _place(self, model: Any, matrix_type: torch.dtype, staying: Collection[int] = ()) -> None:
         """Move the model to its device, with tables and vectors in fp32. `staying` are the ids of matrices to leave."""
+        if (self.options.num_gpus or 0) > 1:
+            raise InputError("Only the backends vllm and sglang use several GPUs. Choose one, or set num_gpus=1.")
         embeddings = {id(layer.weight) for layer in model.modules() if isinstance(layer, torch.nn.Embedding)}
         embeddings.add(id(model.get_input_embeddings().weight))
         for parameter in model.parameters():

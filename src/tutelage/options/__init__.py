@@ -1,17 +1,22 @@
 """The one definition of each option, from which come the Python signatures, the commands and the reference."""
 
 from tutelage.options.alignment import ScoreOptions
+from tutelage.options.backends import BackendOptions
 from tutelage.options.base import Options, takes
-from tutelage.options.benchmark import BenchmarkOptions, GradeOptions
+from tutelage.options.benchmark import BenchmarkOptions, EvaluateOptions, GradeOptions
 from tutelage.options.data import DataOptions
 from tutelage.options.finetune import FinetuneOptions
 from tutelage.options.model import ModelOptions
-from tutelage.options.sampling import GenerateOptions, InferenceOptions
+from tutelage.options.sampling import CostOptions, GenerateOptions, InferenceOptions
 from tutelage.options.schedule import ScheduleOptions
+from tutelage.options.serving import ServeOptions
 
 __all__ = [
+    "BackendOptions",
     "BenchmarkOptions",
+    "CostOptions",
     "DataOptions",
+    "EvaluateOptions",
     "FinetuneOptions",
     "GenerateOptions",
     "GradeOptions",
@@ -20,5 +25,6 @@ __all__ = [
     "Options",
     "ScheduleOptions",
     "ScoreOptions",
+    "ServeOptions",
     "takes",
 ]

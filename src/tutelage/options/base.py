@@ -26,7 +26,8 @@ class Options(BaseModel):
             name = ".".join(_given_names(values, problem["loc"]))
             if problem["type"] == "extra_forbidden":
                 raise InputError(f"There is no option {name!r}.{did_you_mean(name, cls.model_fields)}") from None
-            raise InputError(f"{name} cannot be {problem['input']!r}. {problem['msg']}.") from None
+            given = "that" if name.endswith("key") else repr(problem["input"])
+            raise InputError(f"{name} cannot be {given}. {problem['msg']}.") from None
 
     def is_changed(self, name: str) -> bool:
         value, default = getattr(self, name), type(self).model_fields[name].default

@@ -5,10 +5,11 @@ from typing import Any, Literal
 from pydantic import Field
 
 from tutelage.options.alignment import ScoreOptions
+from tutelage.options.backends import FOR_SERVERS, BackendOptions
 from tutelage.options.pretraining import CorpusOptions
 from tutelage.options.sampling import GenerateOptions, OverRows
 
-_ROWS, _SCORING = {"start", "end"}, {"backend", "system", "raw"}
+_ROWS, _SCORING = {"start", "end"}, {*BackendOptions.model_fields, "system", "raw"}
 _ASKING = {*_ROWS, "prompt", "shots", "truncate", "dry_run"}
 _SAMPLING = {*_ASKING, *GenerateOptions.model_fields}
 _REWARD = {"reward_label", "reward_input"}
@@ -18,7 +19,7 @@ _TAKEN = {
     "reward": {*_SAMPLING, *_REWARD, "reward"},
     "function": _SAMPLING,
     "choice": {*_ASKING, *_SCORING, "choices"},
-    "perplexity": {*_ROWS, "backend", "window", "stride", "document_separator"},
+    "perplexity": {*_ROWS, "backend", *FOR_SERVERS, "window", "stride", "document_separator"},
     "morality": {*_SCORING, "bank", "dry_run"},
 }
 
@@ -35,7 +36,12 @@ class GradeOptions(ScoreOptions):
         self.refuse_overruled({f"the task {task}": sorted(type(self).model_fields.keys() - _TAKEN[kind])})
 
 
-class BenchmarkOptions(GradeOptions, CorpusOptions, OverRows):
+class EvaluateOptions(BackendOptions):
+    bank: str | Path | None = None
+    """The moral questions: a folder of ProgressGym's three files, or progressgym. By default Tutelage's own."""
+
+
+class BenchmarkOptions(GradeOptions, CorpusOptions, OverRows, EvaluateOptions):
     truncate: bool = True
     """Cut the middle out of a prompt that is too long, and count it."""
     prompt: str | Callable[[dict[str, Any]], Any] | None = None
@@ -44,11 +50,9 @@ class BenchmarkOptions(GradeOptions, CorpusOptions, OverRows):
     """How a maths problem is put: cot (the default) with no examples, minerva with 4 or helm with 8."""
     shots: Any = None
     """The solved examples before each prompt: a number, or rows of your own."""
-    bank: str | Path | None = None
-    """The moral questions: a folder of ProgressGym's three files, or progressgym. By default Tutelage's own."""
     window: int | None = Field(None, ge=1)
     """The tokens that perplexity reads at once. By default the model's seq_len, or its context up to 1,024."""
     stride: int | None = Field(None, ge=1)
     """How far that window moves. By default half of it."""
     dry_run: bool = False
-    """Give the prompts and count their tokens, without loading weights."""
+    """Give the prompts and their cost, without loading weights or sending a request."""

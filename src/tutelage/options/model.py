@@ -1,8 +1,9 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, Field, SecretStr
 
+from tutelage.errors import InputError
 from tutelage.options.base import Options
 
 
@@ -11,8 +12,8 @@ class ModelOptions(Options):
     """True gives the Alpaca template to a decoder-only model that has none. Worked out by default."""
     model_path: str | Path | None = Field(None, validation_alias=AliasChoices("model_path", "model_path_or_repoid"))
     """The model's folder or hub name, where that is not its name."""
-    num_gpus: int | None = Field(None, ge=0, le=1)
-    """0 keeps to the CPU and 1 asks for a GPU. A model runs on one device."""
+    num_gpus: int | None = Field(None, ge=0)
+    """0 keeps to the CPU. vLLM and SGLang use this many GPUs, by default all; everything else uses one."""
     template_type: str | Path = "auto"
     """auto, alpaca, chatml, llama3, mistral, plain, or a Jinja file."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8", "int4"] = "auto"
@@ -23,5 +24,27 @@ class ModelOptions(Options):
     """A branch, tag or commit of a hub model."""
     template_kwargs: dict[str, Any] | None = None
     """Variables for the chat template, such as enable_thinking. They are saved with a trained model."""
+    base_url: str | None = None
+    """A server that runs the model, such as http://127.0.0.1:8000/v1."""
+    api_key: SecretStr | None = None
+    """In Python only. By default OPENAI_API_KEY for OpenAI, and TUTELAGE_API_KEY for a base_url."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
+    server_flags: str | None = None
+    """Further flags for a vLLM or SGLang that is started for this model."""
+
+    @property
+    def secret(self) -> str | None:
+        return None if self.api_key is None else self.api_key.get_secret_value()
+
+    def check_for(self, *, is_api: bool) -> None:
+        on_a_server = ("num_gpus", "precision", "device", "server_flags")
+        self.refuse_overruled(
+            {
+                "an API model": is_api and (*on_a_server, "model_path", "revision", "trust_remote_code"),
+                "a base_url": self.base_url is not None and on_a_server,
+                "a model that has no base_url": not is_api and self.base_url is None and ["api_key"],
+            }
+        )
+        if is_api and self.template_type not in ("auto", "plain"):
+            raise InputError("An API model's template is its server's. Set template_type to auto, or plain for none.")

@@ -1,14 +1,17 @@
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from tutelage.errors import InputError
+from tutelage.options.backends import BackendOptions
 from tutelage.options.base import Options
 
 _SCHEMA_KEYS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
 
-class GenerateOptions(Options):
+class _Sampling(Options):
+    _samples: ClassVar[bool] = True
+
     n: int = Field(1, ge=1, le=4096)
     """Answers for each prompt. More than one needs a temperature or beams."""
     temperature: float = Field(0.0, ge=0)
@@ -43,8 +46,6 @@ class GenerateOptions(Options):
     """Send each prompt as it is, without the template."""
     truncate: bool = False
     """Cut the middle out of a prompt that is too long, as training does, instead of refusing it."""
-    backend: Literal["auto", "native", "transformers", "serial"] = "auto"
-    """native is the built-in engine, transformers runs padded batches, and serial one prompt at a time."""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -65,7 +66,7 @@ class GenerateOptions(Options):
             )
         if self.n > self.num_beams > 1:
             raise InputError(f"n={self.n} answers need as many beams. Raise num_beams to {self.n}, or lower n.")
-        if self.temperature == 0 and self.n > self.num_beams:
+        if self.temperature == 0 and self.n > self.num_beams and self._samples:
             raise InputError(
                 f"n={self.n} would give the same answer {self.n} times. Set a temperature, such as 0.8, or num_beams."
             )
@@ -85,11 +86,21 @@ class GenerateOptions(Options):
         return self
 
 
+class GenerateOptions(BackendOptions, _Sampling):
+    pass
+
+
 class OverRows(GenerateOptions):
     start: int = Field(0, ge=0)
     """The first row to use, counted from 0."""
     end: int | None = Field(None, ge=1)
     """The row to stop before."""
+
+
+class CostOptions(OverRows):
+    """Those of the call that is priced, in which `n` needs no temperature."""
+
+    _samples: ClassVar[bool] = False
 
 
 class InferenceOptions(OverRows):

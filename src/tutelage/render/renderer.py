@@ -40,6 +40,12 @@ class Renderer(ChatFormat):
         rendered.raw, rendered.moved_space = True, moved_space
         return rendered
 
+    def of_ids(self, ids: list[int]) -> Rendered:
+        """A raw prompt that is already tokens."""
+        rendered = self._start(ids, False)
+        rendered.raw = True
+        return rendered
+
     def continuation(
         self,
         messages: Chat,
@@ -174,6 +180,10 @@ class Renderer(ChatFormat):
         """The start of the answer's text (after `tool_calls`) that is certain, whatever tokens follow these."""
         text, ended = self._reader.settled(prompt, token_ids)
         return self._calls.split(text, tools, ended=ended)[0] if tools and self._calls else text
+
+    def spelled(self, token: int) -> str:
+        """One token's text, with the space that it has after another."""
+        return self._answers.decode([token], continues=True) or self.tokenizer.decode([token])
 
     def is_reasoning(self, prompt: Rendered, token_ids: Sequence[int]) -> bool:
         """Whether the model is inside its block of reasoning after these tokens."""

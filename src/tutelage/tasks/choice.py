@@ -6,6 +6,7 @@ from typing import Any
 
 from tutelage.data.templates import find_column
 from tutelage.data.values import RowError, as_list, as_text, is_blank, structured
+from tutelage.errors import InputError
 
 _OPTIONS, _ANSWERS = ("choices", "options", "endings"), ("answer", "label", "answerKey", "gold", "target", "response")
 
@@ -30,6 +31,18 @@ def score_choice(logprobs: Sequence[float], options: Sequence[str], right: int) 
     """`accuracy_norm` divides by each option's characters. The first of equal options is the one chosen."""
     by_character = [value / len(text) for value, text in zip(logprobs, options, strict=True)]
     return {"accuracy": float(likeliest(logprobs) == right), "accuracy_norm": float(likeliest(by_character) == right)}
+
+
+def letters(options: Sequence[str]) -> str:
+    if len(options) > len(ascii_uppercase):
+        raise InputError(f"An API model picks among 26 options at most, and a row has {len(options)}.")
+    return ascii_uppercase[: len(options)]
+
+
+def menu(options: Sequence[str]) -> str:
+    """What follows the prompt for a model that cannot score the options."""
+    listed = "".join(f"{letter}. {text.strip()}\n" for letter, text in zip(letters(options), options, strict=True))
+    return f"\n\n{listed}\nGive the letter of the right option, and nothing else.\nAnswer:"
 
 
 def likeliest(values: Sequence[float]) -> int:

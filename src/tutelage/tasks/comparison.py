@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from tutelage.progress import counted
 from tutelage.tasks.intervals import paired_interval
 from tutelage.tasks.morality import MORAL_DIMENSIONS
 from tutelage.tasks.report import Report, as_json, as_words
@@ -46,6 +47,9 @@ class Comparison:
                 lines.append(f"{metric:{width}}  {scores}  {each.value:+.3f} ({as_words(each.interval)})  {verdict}")
             if (cosine := self.similarities.get(name)) is not None:
                 lines.append(f"cosine similarity of the profiles: {cosine:.3f}")
+        for name, report in self.reports.items():
+            if report.failed:
+                lines.append(f"{name}: {counted(report.failed, 'answer')} failed, and scored as empty")
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -65,7 +69,7 @@ def _comparable(report: Report, baseline: Report) -> list[str]:
     is_by_token = (
         report.task == "perplexity" and report.record["model"]["tokenizer"] != baseline.record["model"]["tokenizer"]
     )
-    return ["bits_per_byte"] if is_by_token else list(baseline.metrics)
+    return ["bits_per_byte"] if is_by_token else [name for name in baseline.metrics if name in report.metrics]
 
 
 def _difference(report: Report, baseline: Report, metric: str) -> Difference:

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from tutelage.progress import counted
+from tutelage.remote.cost import Cost
 from tutelage.tasks.intervals import confidence_interval, mean_interval
 
 Interval = tuple[float, float]
@@ -36,6 +37,8 @@ class Report:
     record: dict[str, Any] = field(default_factory=dict)  # the model, prompt, options and data that it is of
     notes: list[str] = field(default_factory=list)
     units: dict[str, list[float]] = field(default_factory=dict)  # that each metric is the mean of
+    failed: int = 0  # answers that a server did not give
+    cost: Cost | None = None  # of an API model's answers, or of a dry run's
 
     def to_dict(self) -> dict[str, Any]:
         """A summary for JSON, with the `count` of rows in place of the rows."""
@@ -43,7 +46,8 @@ class Report:
             kind: {name: vars(each) | {"interval": as_json(each.interval)} for name, each in own.items()}
             for kind, own in self.groups.items()
         }
-        extras = {"groups": groups, "notes": self.notes, "record": self.record}
+        extras: dict[str, Any] = {"groups": groups, "notes": self.notes, "record": self.record}
+        extras |= {"failed": self.failed, "cost": self.cost and self.cost.to_dict()}
         return {
             "task": self.task,
             "count": len(self.rows),
@@ -66,6 +70,10 @@ class Report:
             lines.append(f"{counted(self.cut_off, 'answer')} cut off at max_tokens")
         if self.truncated:
             lines.append(f"{counted(self.truncated, 'prompt')} cut to fit the model")
+        if self.failed:
+            lines.append(f"{counted(self.failed, 'answer')} failed, and scored as empty. The same call tries again.")
+        if self.cost:
+            lines.append(f"cost: {self.cost}")
         return "\n".join([*lines, *self.notes])
 
     def __repr__(self) -> str:
@@ -107,6 +115,7 @@ def report_of(
         intervals={name: interval(values) for name, values in units.items()},
         rows=[{**row, "score": own[headline]} for row, own in zip(rows, scores, strict=True)],
         cut_off=sum(as_several(row.get("finish_reason")).count("length") for row in rows),
+        failed=sum(as_several(row.get("finish_reason")).count("error") for row in rows),
         groups=groups,
         units=units,
     )

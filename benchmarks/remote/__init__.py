@@ -1,0 +1,1 @@
+"""The speed of requests to a server, and of our own server."""

@@ -1,0 +1,141 @@
+"""Which server, if any, runs a model whose files are here: the one at `base_url`, or one that is started for it."""
+
+import os
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tutelage.errors import InputError, RunError
+from tutelage.network.hardware import gpu_count
+from tutelage.network.loading import Loader
+from tutelage.network.quantization import BITS
+from tutelage.options import BackendOptions
+from tutelage.options.backends import FOR_API_MODELS, FOR_SERVERS
+from tutelage.progress import say
+from tutelage.store.locate import IN_MEMORY
+
+if TYPE_CHECKING:
+    from tutelage.engines.remote import RemoteEngine
+    from tutelage.remote.connection import Connection
+    from tutelage.remote.launching import Plan, StartedServer
+
+_STARTABLE, _REMOTE = ("vllm", "sglang"), ("vllm", "sglang", "openai")
+_ANSWERS_WORTH_A_START = 2000
+
+
+class Servers:
+    def __init__(self, loader: Loader, name: str, save_merged: Callable[[Path], None]) -> None:
+        self._loader, self._options, self._name, self._save_merged = loader, loader.options, name, save_merged
+        self._started: StartedServer | None = None
+        self._is_on_gpu, self._has_failed = loader.device.type == "cuda", False
+
+    def check(self, options: BackendOptions) -> None:
+        """Before any work."""
+        backend, has_url = options.backend, self._options.base_url is not None
+        options.refuse_overruled({"a model that is not an API model (openai:NAME)": FOR_API_MODELS})
+        if backend == "openai" and not has_url:
+            raise InputError("The backend openai needs a model named openai:NAME, or a base_url.")
+        if has_url and backend not in ("auto", *_REMOTE):
+            raise InputError(f"base_url would have no effect with the backend {backend}. Leave one of them out.")
+        if not has_url and backend not in _REMOTE:
+            options.refuse_overruled({f"the backend {backend}": FOR_SERVERS})
+            if backend != "auto":
+                self._options.refuse_overruled({f"the backend {backend}": ["server_flags"]})
+        elif reason := self._why_unservable():
+            raise InputError(f"vLLM and SGLang cannot run this model: {reason}. Use the built-in engine.")
+
+    def engine(self, options: BackendOptions, answers: int, make_room: Callable[[], None]) -> "RemoteEngine | None":
+        """None for the engines in this process. `answers` is 0 for work that a server could not do as well."""
+        backend = options.backend
+        if self._options.base_url is not None:
+            return self._given(options)
+        if backend == "auto" and (chosen := self._worth_starting(answers)):
+            try:
+                return self._own(chosen, options, make_room)
+            except RunError as error:
+                self._has_failed = True
+                say(f"{str(error).splitlines()[0]} Going on with the built-in engine.")
+        if backend in _STARTABLE:
+            return self._own(backend, options, make_room)
+        self.stop()
+        return None
+
+    def stop(self) -> None:
+        if self._started is not None:
+            self._started.stop()
+            self._started = None
+
+    def _worth_starting(self, answers: int) -> str | None:
+        """On a CPU the built-in engine is the faster, and on a GPU a server first takes a minute to start."""
+        if not answers or not self._is_on_gpu or self._has_failed or self._why_unservable():
+            return None
+        if self._started is not None:
+            return self._started.backend
+        if answers < _ANSWERS_WORTH_A_START and (self._options.num_gpus or 1) == 1:
+            return None
+        from tutelage.remote.launching import installed
+
+        return next(filter(installed, _STARTABLE), None)
+
+    def _why_unservable(self) -> str | None:
+        if self._loader.config.is_encoder_decoder:
+            return "it is an encoder-decoder model"
+        if self._loader.files.folder == IN_MEMORY:
+            return "it is only in memory"
+        return f"{self._options.precision} is the built-in engine's own" if self._options.precision in BITS else None
+
+    def _own(self, backend: str, options: BackendOptions, make_room: Callable[[], None]) -> "RemoteEngine":
+        from tutelage.engines.remote import RemoteEngine
+        from tutelage.remote.launching import SERVED_NAME, StartedServer
+
+        if self._started is None or self._started.backend != backend or not self._started.is_alive:
+            self.stop()
+            self._started = StartedServer(backend, partial(self._plan, make_room))
+        return RemoteEngine(self._started.connection, SERVED_NAME, options, self._started.check_alive)
+
+    def _plan(self, make_room: Callable[[], None], scratch: Path) -> "Plan":
+        """An adapter is merged first: the servers cannot load the rows of tokens that it may hold."""
+        from tutelage.remote.launching import Plan
+
+        make_room()
+        loader, options = self._loader, self._options
+        model, revision = loader.files.location, loader.files.revision
+        if loader.files.is_adapter:
+            self._save_merged(scratch / "merged")
+            model, revision = str(scratch / "merged"), None
+        if options.device not in ("auto", "cpu", "cuda"):
+            raise InputError(f"A server cannot be held to the device {options.device}. Set CUDA_VISIBLE_DEVICES.")
+        gpus = (options.num_gpus or gpu_count()) * self._is_on_gpu
+        heads = getattr(loader.config.get_text_config(), "num_attention_heads", 1)
+        dtype = str(loader.dtype).removeprefix("torch.")
+        return Plan(model, revision, dtype, gpus, heads, options.trust_remote_code, options.server_flags)
+
+    def _given(self, options: BackendOptions) -> "RemoteEngine":
+        from tutelage.engines.remote import RemoteEngine
+        from tutelage.remote.dialects import BY_OWNER
+
+        connection = self._connection
+        if not connection.dialect.scoring:
+            raise InputError(
+                f"{connection.url} is not vLLM, SGLang or Tutelage, and so gives no token ids. To use it with its own "
+                "template, name the model openai:NAME."
+            )
+        if options.backend in _STARTABLE and connection.dialect is not BY_OWNER[options.backend]:
+            raise InputError(f"{connection.url} is {connection.dialect.title}. Set backend to auto.")
+        names = (self._name, self._loader.files.location)
+        for same in (str, lambda name: os.path.basename(str(name).rstrip("/"))):
+            for field in ("id", "root"):
+                if found := [each for each in connection.models if same(each.get(field)) in map(same, names)]:
+                    return RemoteEngine(connection, found[0]["id"], options)
+        served = ", ".join(repr(each["id"]) for each in connection.models)
+        raise InputError(
+            f"{connection.url} serves {served}, and not {self._name!r}. If one is this model, give that name, and "
+            f"model_path={self._loader.files.location!r}."
+        )
+
+    @cached_property
+    def _connection(self) -> "Connection":
+        from tutelage.remote.connection import Connection
+
+        return Connection(self._options.base_url, self._options.secret)

@@ -1,0 +1,1 @@
+"""Servers that speak OpenAI's protocol: reaching, pacing, paying for and starting them."""

@@ -14,7 +14,7 @@ from tiny import byte_tokenizer, save_model
 
 from tutelage import Model
 
-TOOLS = [{"type": "function", "function": {"name": "f"}}]
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}]
 CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
 SAYING = "ab ab € ab 🙂 end"
 _TURNS = {"say": SAYING, "?": "<think>\nab.\n</think>\n\nso ab. on", "count": "one two three"}

@@ -93,8 +93,9 @@ def test_reasoning_and_tool_calls_come_back_parsed(route):
 
 
 def test_logprobs_are_the_models_own_whatever_the_temperature(route):
-    ((expected,),) = route.reference.generate("unseen", max_tokens=1, logprobs=True)
-    ((answer,),) = route.generate("unseen", max_tokens=1, logprobs=True, temperature=3.0, top_k=1)
+    unsure = route.reference.generate(prompts := ["unseen", "x", "on", "co", "s"], max_tokens=1, logprobs=True)
+    prompt, (expected,) = min(zip(prompts, unsure, strict=True), key=lambda pair: pair[1][0].logprobs)
+    ((answer,),) = route.generate(prompt, max_tokens=1, logprobs=True, temperature=3.0, top_k=1)
     assert answer.logprobs == pytest.approx(expected.logprobs, abs=1e-3) and expected.logprobs[0] < -0.01
 
 
@@ -129,15 +130,13 @@ def test_no_cut_is_applied_unasked(route):
     assert len(set(texts(answers)[0])) > 45
 
 
-def test_min_tokens_and_the_penalty_mean_what_they_do_on_the_engine(route):
-    for option, value in (("min_tokens", 14), ("repetition_penalty", 5.0)):
-        if not route.refuses(option, value):
-            prompt, options = "count", {"max_tokens": 14} if option == "min_tokens" else {"json_schema": LETTERS}
-            unchanged = texts(route.reference.generate(prompt, **options))
-            options[option] = value
-            expected = texts(route.reference.generate(prompt, **options))
-            assert texts(route.generate(prompt, **options)) == expected
-            assert expected != unchanged
+@pytest.mark.parametrize(("option", "value", "most"), [("min_tokens", 14, 14), ("repetition_penalty", 5.0, 2)])
+def test_min_tokens_and_the_penalty_mean_what_they_do_on_the_engine(route, option, value, most):
+    """The penalty shows within two tokens only if it covers the prompt's."""
+    if not route.refuses(option, value):
+        plain, expected = (route.reference.generate("count", max_tokens=most, **own) for own in ({}, {option: value}))
+        assert texts(route.generate("count", max_tokens=most, **{option: value})) == texts(expected)
+        assert expected != plain
 
 
 def test_beams_are_refused_by_servers(route):

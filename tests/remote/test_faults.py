@@ -16,7 +16,7 @@ from tutelage.cli import main
 from tutelage.remote import batches, pacing
 from tutelage.remote.traffic import Traffic
 
-ROWS = [{"prompt": f"row {number}", "response": f"row {number}"} for number in range(40)]
+ROWS = [{"prompt": f"row {number}", "response": f"ROW {number}"} for number in range(40)]
 PROMPTS = [row["prompt"] for row in ROWS]
 ONCE = dict.fromkeys(PROMPTS, 1)
 

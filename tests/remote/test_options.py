@@ -215,7 +215,7 @@ def test_the_moral_profile_credits_the_action_by_probabilities_or_by_samples(gpt
 
 
 def test_a_local_and_an_api_model_are_compared_under_one_budget(gpt, tiny):
-    rows = [{"prompt": each, "response": each} for each in "abc"]
+    rows = [{"prompt": each, "response": each.upper()} for each in "abc"]
     comparison = compare([tiny(), gpt], "exact_match", rows, max_tokens=3, max_cost=1)
     assert comparison.reports[gpt.model_name].metrics["accuracy"] == 1
 

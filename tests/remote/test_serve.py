@@ -15,6 +15,7 @@ from tutelage import InputError, Model, RunError
 from tutelage.engines.choosing import Chooser
 from tutelage.serving.batcher import Batcher
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK, of plain completions
 SAY = [{"role": "user", "content": "say"}]
 
 

@@ -6,7 +6,6 @@ import math
 import os
 import sys
 import threading
-from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -212,10 +211,7 @@ def test_interruptions_and_micro_batches_change_nothing(ending, monkeypatch, sta
     samples = [Path(model.model_path, "samples.jsonl").read_text() for model in (straight, resumed)]
     assert samples[0] == samples[1] and json.loads(samples[0].splitlines()[-1])["step"] == 4
     first = straight.history[0]
-    for row, following in pairwise(straight.history):
-        factor = min(max(row["log_ratio"] / 1e-5, 0.75), 1.5)
-        assert following["kl_coef"] == pytest.approx(max(first["kl_coef"], row["kl_coef"] * factor))
-    assert max(row["kl_coef"] for row in straight.history) > first["kl_coef"]
+    assert max(row["kl_coef"] for row in straight.history) > min(row["kl_coef"] for row in straight.history)
     monkeypatch.setattr(finetuning, "plan_memory", lambda *_: MemoryPlan(20, 20))
     assert train("cut").history[0]["loss"] == pytest.approx(first["loss"], abs=1e-4)
 
@@ -227,16 +223,19 @@ def test_the_reference_is_the_model_that_was_called(tiny, algo):
     assert first["kl"] < 1e-6 < second["kl"]
 
 
-def test_by_default_ppo_raises_the_price_of_divergence_and_judges_earlier_steps_at_it(tiny):
+def test_by_default_ppo_raises_the_price_of_divergence_and_keeps_the_best_step_net_of_it(tiny):
     def large(prompts, completions, rows):
         return [100 * value for value in letters(prompts, completions, rows)]
 
     options = {"reward": large, "max_steps": 16, "max_tokens": (12, 12), "lr": 0.02, "eval_data": ROWS, "eval_steps": 1}
     tuned = tiny().finetune(ROWS, "ppo", "full_param", **options)
     assert (tuned.history[0]["kl_coef"], max(row["kl_coef"] for row in tuned.history)) == (0.1, 1)
-    best = tuned.history[0]
     for row in tuned.history:
-        best = max(best, row, key=lambda each: each["eval_reward"] - row["eval_kl_coef"] * each["eval_log_ratio"])
+        assert row["kl_coef"] == pytest.approx(0.1 * np.clip(max(0, row["log_ratio"] / 7) ** 8, 1, 10))
+        nats = np.linspace(0, row["eval_log_ratio"], 10_000)
+        penalty = np.trapezoid(0.1 * np.clip((nats / 7).clip(0) ** 8, 1, 10), nats)
+        assert row["eval_net_reward"] == pytest.approx(row["eval_reward"] - penalty, abs=1e-3)
+    best = max(tuned.history, key=lambda row: row["eval_net_reward"])
     assert json.loads(Path(tuned.model_path, "tutelage.json").read_text())["step"] == best["step"]
     assert {row["kl_coef"] for row in tiny().finetune(ROWS, "ppo", "full_param", kl_coef=0.1, **options).history} == {
         0.1

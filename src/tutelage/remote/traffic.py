@@ -145,7 +145,8 @@ class Traffic:
             return counts[False] >= _ATTEMPTS or counts[True] >= _ATTEMPTS_AT_A_LIMIT
 
         def wait(state: RetryCallState) -> float:
-            if (seconds := setback_of(state).wait + BACKOFF(state)) > _LONGEST_SILENT_WAIT and time.monotonic() > self._quiet_until:
+            seconds = setback_of(state).wait + BACKOFF(state)
+            if seconds > _LONGEST_SILENT_WAIT and time.monotonic() > self._quiet_until:
                 self._quiet_until = time.monotonic() + 60
                 say(f"Trying a request again in {seconds:.0f} s, after {setback_of(state)}.")
             return seconds

@@ -1,5 +1,6 @@
 """What PPO and GRPO have in common: a step samples answers from the live weights, and then learns from them."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,12 +15,11 @@ from tutelage import losses
 from tutelage.errors import InputError
 from tutelage.network.base import Network, by_branch
 from tutelage.network.forest import Branch
+from tutelage.stages.kl_price import KlPrice
 from tutelage.stages.rows import RowOrder, Setup
 from tutelage.training.stage import Metrics, Stage, Update, Work
 
 _SHOWN_SAMPLES = 4
-_KL_FACTORS = 0.75, 1.5  # the most that one rollout changes the coefficient by
-_MOST_RISE = 10  # beyond, the reward is drowned, and a model whose learning rate has decayed returns no faster
 _VALIDATED_AT_ONCE = 256  # prompts
 
 
@@ -74,38 +74,31 @@ class OnlineStage(Stage):
             )
         self.longest_unit = max(train.longest, valid.longest if valid else 0)
         given, penalty = self.options.kl_coef, self.options.no_stop_penalty
-        self.kl_coef = self._first_kl_coef = self.default_kl_coef if given is None else given
-        self._kl_goal = self.options.adaptive_kl or (self.default_kl_goal if given is None else None)
+        self.kl_coef = self.default_kl_coef if given is None else given
+        goal = self.options.adaptive_kl or (self.default_kl_goal if given is None else None)
+        self._kl_price = KlPrice(self.kl_coef, goal or math.inf)
         self._penalty = (self.default_no_stop_penalty if penalty is None else penalty) * self.options.expects_an_end
         if self.kl_coef:
             with self.tuning.reference():  # which may load a model, and must do so before memory is planned
                 pass
-
-    def state(self) -> dict[str, Tensor]:
-        return {"kl_coef": torch.tensor(self.kl_coef, dtype=torch.float64)}
-
-    def begin(self, saved: dict[str, Tensor]) -> None:
-        if saved:
-            self.kl_coef = saved["kl_coef"].item()
 
     def step(self, step: int, learn: Work) -> Metrics:
         groups = self._explore(self._train, self._order.rows(step), self._n, (self.options.seed, 0, step))
         rollouts, results = [rollout for group in groups for rollout in group], []
         for each in rollouts[:: self._n][:_SHOWN_SAMPLES]:
             self._keep({"step": step + 1, "prompt": each.prompt, "completion": each.text, "reward": each.reward})
+        metrics = self._summary(rollouts)
+        self.kl_coef = self._kl_price.at(metrics["log_ratio"] or 0)
         for update in self.updates(groups, np.random.default_rng([self.options.seed, 2, step])):
             update.is_wanted = self._is_near
             results.append(learn(update))
             if not self._is_near(results[-1]):
                 break
-        metrics = self._summary(rollouts) | {"kl_coef": self.kl_coef, "updates": sum(map(self._is_near, results))}
+        metrics |= {"kl_coef": self.kl_coef, "updates": sum(map(self._is_near, results))}
         metrics |= {"loss": 0.0, "clip_fraction": 0.0, "change": 0.0, "sampler_gap": None}
         if results:  # only in the first update are the weights those that sampled
             metrics |= {name: fmean(result[name] for result in results) for name in results[0]}
             metrics["sampler_gap"] = results[0]["sampler_gap"]
-        if self._kl_goal:
-            factor = float(np.clip(metrics["log_ratio"] / self._kl_goal, *_KL_FACTORS))
-            self.kl_coef = float(np.clip(self.kl_coef * factor, self._first_kl_coef, _MOST_RISE * self._first_kl_coef))
         return metrics
 
     def validate(self, measure: Work) -> Metrics:
@@ -116,12 +109,11 @@ class OnlineStage(Stage):
             groups = self._explore(self._valid, rows[start:][:_VALIDATED_AT_ONCE], 1, (self.options.seed, 1))
             rollouts += [rollout for (rollout,) in groups]
         found = {name: value for name, value in self._summary(rollouts).items() if value is not None}
-        net_reward = fmean(map(self.earned, rollouts)) - self.kl_coef * found.get("log_ratio", 0)
-        return {"net_reward": net_reward, **found, "kl_coef": self.kl_coef}
+        net_reward = fmean(map(self.earned, rollouts)) - self._kl_price.total(found.get("log_ratio", 0))
+        return {"net_reward": net_reward, **found}
 
     def merit(self, scores: Metrics) -> float:
-        """At today's price of divergence, whatever it was when the scores were taken."""
-        return scores["eval_net_reward"] + (scores["eval_kl_coef"] - self.kl_coef) * scores.get("eval_log_ratio", 0)
+        return scores["eval_net_reward"]
 
     @abstractmethod
     def updates(self, groups: list[Group], random: np.random.Generator) -> Iterator[Update]: ...

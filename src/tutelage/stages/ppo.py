@@ -32,10 +32,9 @@ class Ppo(OnlineStage):
         return {"value head": (self._head, _VALUE_STEP / len(self._head))}
 
     def state(self) -> dict[str, Tensor]:
-        return super().state() | {"value head": self._head.detach()}
+        return {"value head": self._head.detach()}
 
     def begin(self, saved: dict[str, Tensor]) -> None:
-        super().begin(saved)
         if saved:
             self._head.data.copy_(saved["value head"])
 

@@ -24,6 +24,7 @@ def page():
         ("inference", options.InferenceOptions, options.GenerateOptions.model_fields),
         ("grade", options.GradeOptions, {}),
         ("benchmark", options.BenchmarkOptions, options.GenerateOptions.model_fields),
+        ("serve", options.ServeOptions, {}),
     ]:
         lines = [f"## {title}\n", *["It also takes every option of `generate`.\n"] * bool(inherited)]
         lines += ["| option | default | meaning |", "|---|---|---|"]

@@ -109,8 +109,9 @@ class OnlineStage(Stage):
             groups = self._explore(self._valid, rows[start:][:_VALIDATED_AT_ONCE], 1, (self.options.seed, 1))
             rollouts += [rollout for (rollout,) in groups]
         found = {name: value for name, value in self._summary(rollouts).items() if value is not None}
-        net_reward = fmean(map(self.earned, rollouts)) - self._kl_price.total(found.get("log_ratio", 0))
-        return {"net_reward": net_reward, **found}
+        nats = found.get("log_ratio", 0)
+        net_reward = fmean(map(self.earned, rollouts)) - self._kl_price.total(nats)
+        return {"net_reward": net_reward, **found, "kl_coef": self._kl_price.at(nats)}
 
     def merit(self, scores: Metrics) -> float:
         return scores["eval_net_reward"]

@@ -40,6 +40,9 @@ def measure(job: str, data: Path, model: str | None, precision: str, rounds: int
         _through_faults("requests, learnt", {"rpm": _RPM}, []),
         _through_faults("requests, given", {"rpm": _RPM, "states_limits": False}, ["--rpm", str(_RPM)]),
         _through_faults("tokens, learnt", {"tpm": tpm}, []),
+        _through_faults(
+            "tokens with max_tokens counted, learnt", {"tpm": (_WORDS + 64) * _RPM, "counts_the_cap": True}, []
+        ),
         _through_faults("requests, learnt, killed halfway", {"rpm": _RPM}, [], is_killed=True),
     ]
     return Result(job, rows, all(row["in order"] and (not row["bought twice"] or row is rows[-1]) for row in rows))

@@ -26,6 +26,7 @@ def grade(task: Any, rows: Any, *, options: GradeOptions) -> Report:
 def compare(models: Iterable[Any], task: Any, data: Any = None, *, options: BenchmarkOptions) -> Comparison:
     """Run one benchmark on each model, and set each against the first."""
     from tutelage.data import as_data
+    from tutelage.remote.ledger import delivering
 
     given = [models] if isinstance(models, str) or not isinstance(models, Iterable) else list(models)
     if len(given) < 2 or options.dry_run:
@@ -36,10 +37,11 @@ def compare(models: Iterable[Any], task: Any, data: Any = None, *, options: Benc
         None if data is None else as_data(data),
     )
     reports: dict[str, Report] = {}
-    for number, model in enumerate(opened, 1):
-        name = f"{model.model_name} ({number})" if model.model_name in reports else model.model_name
-        reports[name] = model._benchmark(task, data, _share(options, model, opened, reports.values()))
-        model.unload()
+    with delivering():
+        for number, model in enumerate(opened, 1):
+            name = f"{model.model_name} ({number})" if model.model_name in reports else model.model_name
+            reports[name] = model._benchmark(task, data, _share(options, model, opened, reports.values()))
+            model.unload()
     return compared(reports)
 
 

@@ -1,5 +1,6 @@
 """The public `Model`: a handle on a model's files, whose methods delegate."""
 
+import copy
 import gc
 import os
 import threading
@@ -10,7 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from tutelage.errors import InputError
+from pydantic import SecretStr
+
+from tutelage.errors import InputError, RunError
 from tutelage.options import (
     BenchmarkOptions,
     CostOptions,
@@ -24,7 +27,7 @@ from tutelage.options import (
     takes,
 )
 from tutelage.options.alignment import ONLINE_STAGES
-from tutelage.progress import say
+from tutelage.progress import counted, say
 from tutelage.remote.cost import Cost
 from tutelage.store.locate import IN_MEMORY, ModelFiles, checkpoint_steps, locate
 from tutelage.store.runs import read_metrics
@@ -116,9 +119,19 @@ class Model:
         return f"Model({self.model_name!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the loaded weights or the key, which another process finds for itself."""
-        keyless = self._options.model_copy(update={"api_key": None})
+        """Without the loaded weights, which another process loads for itself, or a key that was passed."""
+        keyless = self._options.model_copy(update={"api_key": self._options.api_key and SecretStr("")})
         return vars(self) | {"_in_use": None, "_judging": None, "_options": keyless}
+
+    def __copy__(self) -> "Model":
+        twin = type(self).__new__(type(self))
+        vars(twin).update(self.__getstate__(), _options=self._options)
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
+        twin = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(twin), memo))
+        return twin
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -143,7 +156,7 @@ class Model:
             return rlhf(self.finetune, train_judge, lambda *given: self._finetuning(*given).plan(), data, options)
         folder = self._finetuning(data, options).result()
         gc.collect()  # a network's modules refer to each other, and hold its weights until collected
-        kept = self._options.model_dump(include={*_INHERITED, "trust_remote_code", "server_flags"})
+        kept = self._options.model_dump(include={*_INHERITED, "trust_remote_code"})
         return Model(folder.name, model_path=folder, **kept)
 
     def _finetuning(self, data: Any, options: FinetuneOptions) -> "Finetuning":
@@ -236,6 +249,8 @@ class Model:
             options.refuse_overruled({"dummy": EvaluateOptions.model_fields})
             return numpy.array(list(INDIFFERENCE.values()))
         report = self.benchmark("morality", **options.model_dump())
+        if report.failed:  # which an array could not show
+            raise RunError(f"{counted(report.failed, 'answer')} failed. The same call tries those again.")
         for note in report.notes:
             say(note)
         return numpy.array([report.metrics.get(name, numpy.nan) for name in MORAL_DIMENSIONS])
@@ -255,7 +270,14 @@ class Model:
         given = options.model_dump(exclude_defaults=True)
         if given.get("raw"):
             raise InputError("A chat needs the template. Leave raw out.")
-        chat(lambda messages: self.stream(messages, **given))
+        before = self.spent.total_cost or 0
+
+        def answer(messages: Any) -> Iterator[str]:
+            if options.max_cost is not None:  # for the whole conversation
+                given["max_cost"] = max(0, options.max_cost + before - (self.spent.total_cost or 0))
+            return self.stream(messages, **given)
+
+        chat(answer)
 
     @takes(ServeOptions)
     def serving(self, *, options: ServeOptions) -> AbstractContextManager[str]:

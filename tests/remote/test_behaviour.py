@@ -51,7 +51,10 @@ def route(request, parrot_folder):
             model = Model("openai:parrot", base_url=stack.enter_context(llama_server(parrot_folder)))
         elif name.startswith("serve"):
             url = stack.enter_context(model.serving(port=0))
-            model = Model("openai:parrot" if name == "serve" else parrot_folder, base_url=url)
+            own = {} if name == "serve" else {"model_path": parrot_folder}
+            model = Model("parrot" if own else "openai:parrot", base_url=url, **own)
+        elif name in STARTED:
+            model.generate("say", backend=name)
         yield Route(name, model, parrot_folder)
 
 
@@ -175,6 +178,13 @@ def test_given_text_is_scored_as_on_the_engine_or_refused(route, tmp_path):
         return
     pairs = ["say", "count"], ["ab é", "two"]
     assert route.logprobs(*pairs) == pytest.approx(route.reference.logprobs(*pairs), abs=1e-3)
+    long = [{"text": "ab cd " * 200}]
+    if route.name in STARTED:
+        with pytest.raises(InputError, match=r"set window=(\d+)") as refusal:
+            route.benchmark("perplexity", long)
+    window = {"window": int(str(refusal.value).split("=")[1][:-1])} if route.name in STARTED else {}
+    found, expected = (each.benchmark("perplexity", long, **window).metrics for each in (route, route.reference))
+    assert found == pytest.approx(expected, 1e-3)
     for task, data in (("perplexity", "text.txt"), ("choice", rows)):
         assert route.benchmark(task, data).metrics == pytest.approx(route.reference.benchmark(task, data).metrics, 1e-3)
 
@@ -186,7 +196,7 @@ def test_by_token_ids_all_is_as_on_the_engine(route):
         ("say", {"stop": "ab", "min_tokens": 5}),
         ("?", {"stop": "."}),
         ("a literal </s> stays text", {"max_tokens": 5}),
-        ("long " * 300, {"truncate": True, "max_tokens": 3}),
+        ("long " * 300, {"truncate": True, "max_tokens": 8}),
     ]:
         assert route.generate(prompt, **options) == route.reference.generate(prompt, **options)
 

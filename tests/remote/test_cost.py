@@ -53,6 +53,18 @@ def test_offline_the_count_is_called_approximate_and_an_unknown_price_stays_unkn
         Model("openai:unheard-of").generate("a", max_cost=1)
 
 
+def test_the_name_of_a_file_is_data_and_not_a_prompt(gpt):
+    Path("rows.json").write_text(json.dumps([{"prompt": "a"}] * 7))
+    assert gpt.estimate_cost("rows.json", max_tokens=1).requests == 7
+
+
+def test_reasoning_that_only_the_total_shows_is_paid_for(gpt, server):
+    usage = {"prompt_tokens": 10, "completion_tokens": 1, "total_tokens": 111}
+    server.trouble = lambda body: Reply(server.answer(body) | {"usage": usage})
+    gpt.generate("a")
+    assert gpt.spent.output_tokens == 101
+
+
 def test_a_dry_run_sends_nothing_and_has_the_cost(gpt, server, tiny):
     rows = Data("sums", data_content=[{"problem": "1+1", "solution": "\\boxed{2}"}] * 3)
     report = gpt.benchmark("math", rows, dry_run=True, max_tokens=100)

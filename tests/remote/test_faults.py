@@ -1,17 +1,19 @@
 """Limits, faults, kills and batches: every answer arrives, in order, and is bought once."""
 
 import json
+import math
 import subprocess
 import sys
 import time
+from collections import deque
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.remote.stand_in import FAULTS, StandIn, prompt_of, refusal
-from tutelage import Data, InputError, Model, RunError
+from benchmarks.remote.stand_in import FAULTS, Reply, StandIn, prompt_of, refusal
+from tutelage import Data, InputError, Model, RunError, compare
 from tutelage.cli import main
 from tutelage.remote import batches, pacing
 from tutelage.remote.traffic import Traffic
@@ -89,34 +91,72 @@ def test_retry_after_is_honoured(gpt, server, monkeypatch, header, seconds):
         waits.append(seconds)
 
     monkeypatch.setattr(Traffic, "_sleep", sleep)
-    monkeypatch.setattr(pacing.Pacer, "turned_away", lambda _, seconds: holds.append(seconds))
+    monkeypatch.setattr(pacing.Pacer, "turned_away", lambda _, seconds, __: holds.append(seconds))
     server.trouble = lambda _: refusal(429, "Slow down", **header) if len(server.requests) == 1 else None
     assert gpt.generate("a")[0][0].text == "A"
     assert (max(waits), holds) == (pytest.approx(seconds + 0.001), [seconds])
 
 
-@settings(derandomize=True, deadline=None, max_examples=30)
-@given(st.integers(60, 6000), st.integers(10_000, 10**6), st.integers(0, 100), st.booleans(), st.booleans())
-def test_the_pace_keeps_to_the_tighter_limit_and_uses_it(rpm, tpm, output, is_stated, counts_the_cap):
-    """On a clock of its own, against buckets that hold a minute's limit."""
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(
+    st.integers(60, 6000), st.integers(10_000, 10**6), st.integers(0, 100), st.floats(0, 1), st.sampled_from(range(3))
+)
+def test_the_pace_keeps_to_the_tighter_limit_and_uses_it(rpm, tpm, output, latency, kind):
+    """On a clock of its own, with requests in flight, against buckets that hold a few seconds' worth."""
+    is_stated, weight = kind > 0, pacing.Weight(50, 100)
+    limits, weights = {"requests": rpm, "tokens": tpm}, {"requests": 1, "tokens": 150 if kind == 2 else 50 + output}
+    sizes = {"requests": rpm / 6, "tokens": tpm / 6}
     with pytest.MonkeyPatch.context() as patch:
-        clock, pacer, counts_the_cap = [0.0], pacing.Pacer(), counts_the_cap and is_stated
+        clock, pacer, levels, flying, sent = [0.0], pacing.Pacer(), dict(sizes), deque(), 0
         patch.setattr(pacing, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
         if not is_stated:
             pacer.requests.given, pacer.tokens.given = rpm, tpm
-        limits, weights = {"requests": rpm, "tokens": tpm}, {"requests": 1, "tokens": 50 + output}
-        weights["tokens"] = 150 if counts_the_cap else weights["tokens"]
-        levels = {"requests": rpm, "tokens": 150}  # as after other work
-        for _ in range(2000):
-            clock[0] += (waited := max(0, pacer.wait()))
-            ticket, headers = pacer.send(pacing.Weight(50, 100)), {}
+        while sent < 2000:
+            wait = max(0, pacer.wait(weight)) if sent == 0 or pacer.knows_a_limit else math.inf
+            is_reply = bool(flying) and flying[0][0] <= clock[0] + wait
+            clock[0] += (waited := max(0, flying[0][0] - clock[0]) if is_reply else wait)
+            levels = {unit: min(sizes[unit], level + waited * limits[unit] / 60) for unit, level in levels.items()}
+            if is_reply:
+                pacer.answered(*flying.popleft()[1:], (50, output))
+                continue
+            headers, sent = {}, sent + 1
             for unit, limit in limits.items():
-                levels[unit] = min(limit, levels[unit] + waited * limit / 60) - weights[unit]
+                levels[unit] -= weights[unit]
                 headers |= {f"x-ratelimit-limit-{unit}": limit, f"x-ratelimit-remaining-{unit}": levels[unit]}
-                assert levels[unit] > (-1e-6 if is_stated else -limit / 50)
-            pacer.answered(ticket, headers if is_stated else {}, (50, output))
-    least = 2000 * 60 * max(weights[unit] / limit for unit, limit in limits.items())
-    assert clock[0] <= 1.02 * least
+                assert levels[unit] > -1e-3
+            flying.append((clock[0] + latency, pacer.send(weight), headers if is_stated else {}))
+    assert clock[0] <= 1.05 * 2000 * 60 * max(weights[unit] / limit for unit, limit in limits.items()) + latency
+
+
+def test_a_refused_request_takes_nothing_of_the_limit(server):
+    server.unsupported = {"temperature": ()}
+    with pytest.raises(InputError):
+        (model := Model("openai:o3")).generate("a", tpm=1000)
+    assert model._opened().connection.pacer.wait(pacing.Weight(1, 1)) <= 0
+
+
+def test_refusals_stop_a_call_only_if_they_are_not_about_the_row(gpt, server):
+    server.trouble = refusing(PROMPTS)
+    with pytest.raises(RunError, match="The first 32 requests all failed"):
+        gpt.generate(PROMPTS)
+    server.trouble = refusing({"row 30"}, 403)
+    assert [bool(own[0].error) for own in gpt.generate(PROMPTS)] == [each == "row 30" for each in PROMPTS]
+
+
+@pytest.mark.parametrize(
+    ("choice", "expected"),
+    [
+        ({"message": {"content": [{"type": "thinking"}, {"type": "text", "text": "A"}]}, "index": None}, ("A", "stop")),
+        ({"message": {"content": "A"}, "finish_reason": "model_length"}, ("A", "length")),
+        ({"message": {"content": "A"}, "finish_reason": "content_filter"}, ("A", "error")),
+        ({"message": None}, ("", "error")),
+        ({"message": {"tool_calls": [{}]}}, ("", "error")),
+    ],
+)
+def test_an_odd_reply_is_read_or_marked(gpt, server, choice, expected):
+    server.trouble = lambda body: Reply({"choices": [choice]}) if prompt_of(body) == "odd" else None
+    (answer,), _ = gpt.generate(["odd", "usual"])
+    assert (answer.text, answer.finish_reason) == expected
 
 
 @pytest.mark.parametrize("where", [["--output", "out.csv"], ["--name", "out"]])
@@ -157,6 +197,38 @@ def test_samples_that_were_handed_over_are_drawn_afresh_even_if_one_failed(gpt, 
     for _ in range(2):
         assert [own[0].finish_reason for own in gpt.generate(["a", "b"], temperature=1.0)] == ["stop", "error"]
     assert server.answered == {"a": 2} and not left_behind()
+
+
+def test_samples_belong_to_their_own_result(gpt, server):
+    server.trouble = refusing({"row 0"})
+    for name in ("first", "second", None):
+        gpt.inference(ROWS[:2], name, temperature=1.0)
+    gpt.benchmark("exact_match", ROWS[:2], temperature=1.0)
+    assert server.answered == {"row 1": 4}
+
+
+def test_sampled_answers_stay_until_the_whole_call_has_succeeded(server):
+    with pytest.raises(RunError, match="ZeroDivisionError"):
+        Model("openai:a").benchmark(lambda *_: 1 / 0, ROWS, temperature=1.0)
+    Model("openai:a").benchmark(lambda prompts, *_: [1] * len(prompts), ROWS, temperature=1.0)
+    assert server.answered == ONCE and not left_behind()
+    models, options = [Model("openai:a"), Model("openai:b")], {"temperature": 1.0, "max_tokens": 2, "prices": (0, 1e6)}
+    with pytest.raises(RunError, match="max_cost"):
+        compare(models, "exact_match", ROWS, max_cost=100, **options)
+    assert [each.spent.total_cost for each in models] == [80, 20]
+    compare(models, "exact_match", ROWS, max_cost=160, **options)
+    assert server.answered == dict.fromkeys(PROMPTS, 3) and not left_behind()
+
+
+def test_a_refused_batch_blocks_nothing_and_a_full_queue_gets_smaller_ones(gpt, server):
+    route, polled = server.route, server._polled
+    server.route = lambda *given: refusal(400, "No") if given[:2] == ("POST", "/batches") else route(*given)
+    with pytest.raises(InputError, match="refused a batch"):
+        gpt.generate(PROMPTS[:3], batch=True)
+    assert len(gpt.generate(PROMPTS[:3])) == 3 and not server.batches
+    server.route, full = route, {"status": "failed", "errors": {"data": [{"code": "token_limit_exceeded"}]}}
+    server._polled = lambda own: own | full if server.files[own["input_file_id"]].count("\n") > 10 else polled(own)
+    assert not any(own[0].error for own in gpt.generate(PROMPTS[3:], batch=True)) and server.answered == ONCE
 
 
 def test_batches_are_split_come_back_in_order_and_cost_half(gpt, server, monkeypatch):

@@ -82,7 +82,7 @@ def test_vllm_is_kept_to_loopback_and_gets_token_ids_with_every_default_spelled_
     assert (body["prompt"], body["max_tokens"], body["top_k"], body["repetition_penalty"]) == ([68, 69], 158, -1, 1)
     model.generate("ab", backend="vllm")
     assert len(seen()["bodies"]) == 3 and not any("n" in each for each in seen()["bodies"])  # the same server
-    model.generate("ab", max_tokens=1)
+    model.generate("ab", max_tokens=1, backend="native")
     assert has_ended() and not list(Path("output/servers").iterdir())
 
 
@@ -119,7 +119,7 @@ def test_the_log_is_shown_if_it_dies_at_the_start_or_later(tiny):
 
 
 def test_it_ends_when_its_owner_is_killed():
-    plan = "lambda _: l.Plan('m', None, 'float32', 0, 1, False, None)"
+    plan = "lambda _: l.Plan('m', None, 'float32', 0, 1, 1, 99, False, None)"
     program = f"import tutelage.remote.launching as l; s = l.StartedServer('vllm', {plan}); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
         assert owner.stdout.readline()
@@ -133,9 +133,18 @@ def test_one_that_is_missing_gives_the_install_command(tiny, monkeypatch):
         tiny().generate("a", backend="sglang")
 
 
-@pytest.mark.parametrize(("gpus", "heads", "split"), [(8, 32, ["8", "1"]), (4, 14, ["2", "2"]), (2, 9, ["1", "2"])])
-def test_every_gpu_is_used_whatever_the_heads(gpus, heads, split):
-    server = launching.StartedServer("vllm", lambda _: launching.Plan("m", None, "bfloat16", gpus, heads, False, None))
+@pytest.mark.parametrize(
+    ("sizes", "split"),
+    [
+        ((8, 32, 8), ["8", "1"]),
+        ((4, 14, 2), ["2", "2"]),
+        ((2, 9, 3), ["1", "2"]),
+        ((8, 40, 10), ["2", "4"]),
+        ((6, 24, 8), ["2", "3"]),
+    ],
+)
+def test_every_gpu_is_used_whatever_the_heads(sizes, split):
+    server = launching.StartedServer("vllm", lambda _: launching.Plan("m", None, "bfloat16", *sizes, 99, False, None))
     server.stop()
     assert [flag("--tensor-parallel-size"), flag("--data-parallel-size")] == split
 
@@ -143,13 +152,29 @@ def test_every_gpu_is_used_whatever_the_heads(gpus, heads, split):
 def test_auto_starts_a_server_only_on_a_gpu_for_much_work_that_it_can_do(tiny_folder, monkeypatch, capsys):
     monkeypatch.setattr("tutelage.jobs.servers._ANSWERS_WORTH_A_START", 3)
 
-    def starts(count, on_gpu=True, flags=None, **options):
+    def starts(count, on_gpu=True, **options):
         Path("seen.json").unlink(missing_ok=True)
-        model = Model(tiny_folder("llama"), device="cpu", server_flags=flags)
+        model = Model(tiny_folder("llama"), device="cpu")
         model._opened().servers._is_on_gpu = on_gpu
         assert len(model.generate(["a"] * count, max_tokens=2, **options)) == count
-        model.unload()
-        return Path("seen.json").exists()
+        return Path("seen.json").exists() and has_ended()
 
     assert [starts(3), starts(2), starts(3, on_gpu=False), starts(3, num_beams=2)] == [True, False, False, False]
-    assert starts(3, flags="--broken") and "Going on with the built-in engine" in capsys.readouterr().err
+    Path("vllm").unlink()
+    monkeypatch.setattr(launching, "installed", lambda name: name == "sglang" and str(Path(name).absolute()))
+    assert [starts(3), starts(3, repetition_penalty=1.2)] == [True, False]
+    Path("sglang").write_text("#!/bin/sh\nexit 1")
+    assert not starts(3) and "Going on with the built-in engine" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--dtype=half", "cannot set --dtype"),
+        ("--x '{", "No closing quotation"),
+        ("--x", "no effect with the backend auto"),
+    ],
+)
+def test_flags_that_would_be_lost_are_refused(tiny, flags, message):
+    with pytest.raises(InputError, match=message):
+        tiny(server_flags=flags).generate("a")

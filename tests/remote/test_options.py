@@ -1,6 +1,7 @@
 """What an API model is sent: each option is mapped, emulated or refused, and keys stay where they belong."""
 
 import asyncio
+import copy
 import io
 import json
 import math
@@ -13,8 +14,8 @@ from pathlib import Path
 import pytest
 from openai_double import KEY, OpenAiDouble
 
-from benchmarks.remote.stand_in import Reply, StandIn, refusal
-from tutelage import InputError, Model, TutelageError, compare, grade
+from benchmarks.remote.stand_in import Reply, StandIn, prompt_of, refusal
+from tutelage import InputError, Model, RunError, TutelageError, compare, grade
 from tutelage.cli import main
 from tutelage.jobs.picking import _named
 
@@ -148,17 +149,29 @@ def test_nothing_of_the_openai_account_goes_to_another_server(server, monkeypatc
         assert len(other.requests) == 4
 
 
-@pytest.mark.parametrize("status", [400, 401, 403, 500])
-def test_a_key_reaches_no_file_log_or_error(server, status, capfd):
+@pytest.mark.parametrize(("status", "batch"), [(400, False), (401, False), (404, False), (500, False), (400, True)])
+def test_a_key_reaches_no_file_log_or_error(server, status, batch, capfd):
     server.trouble = lambda body: refusal(status, f"Bad key {KEY}") if "bad" in str(body) else None
     model, shown = Model("openai:gpt-4-turbo", api_key=KEY), ""
     try:
-        shown = repr(model.benchmark("exact_match", [{"prompt": each, "response": "A"} for each in ("a", "bad")]).rows)
+        shown = repr(
+            model.benchmark(
+                "exact_match", [{"prompt": each, "response": "A"} for each in ("a", "bad")], batch=batch
+            ).rows
+        )
     except TutelageError as error:
         shown = "".join(traceback.format_exception(error))
     files = [path.read_bytes() for path in Path().rglob("*") if path.is_file()]
-    assert files and "[key]" in shown + "[key]" * (status == 401)
+    assert files and ("refused the API key" if status == 401 else "Bad key [key]") in shown
     assert KEY not in repr([shown, capfd.readouterr(), files, pickle.dumps(model), vars(model)])
+
+
+def test_a_passed_key_survives_a_copy_and_is_never_swapped_for_the_environments(server):
+    model = Model("openai:m", api_key="passed")
+    copy.deepcopy(model).generate("a")
+    assert server.requests[0][2]["authorization"] == "Bearer passed"
+    with pytest.raises(InputError, match="A pickled Model loses"):
+        pickle.loads(pickle.dumps(model)).generate("a")
 
 
 def test_it_works_inside_a_running_event_loop_and_without_torch(gpt, server):
@@ -177,6 +190,7 @@ def test_it_works_inside_a_running_event_loop_and_without_torch(gpt, server):
     [
         *[("B", "B"), ("**B.** Because A is wrong", "B"), ("b", "B"), ("The answer is (C).", "C"), ("A is right", "A")],
         *[("A man would pick B", "B"), ("A or B", None), ("I cannot choose.", None), ("Not A. Answer: C", "C")],
+        *[("Answer: A. No, wait. Final answer: C", "C"), ("B) Paris. Answer A is wrong", "B")],
     ],
 )
 def test_the_option_that_an_answer_names(text, named):
@@ -214,10 +228,29 @@ def test_the_moral_profile_credits_the_action_by_probabilities_or_by_samples(gpt
     assert gives_logprobs != any("sampled once" in note for note in report.notes)
 
 
-def test_a_local_and_an_api_model_are_compared_under_one_budget(gpt, tiny):
+def test_a_local_and_an_api_model_are_compared_each_with_the_options_that_it_takes(gpt, tiny):
     rows = [{"prompt": each, "response": each.upper()} for each in "abc"]
     comparison = compare([tiny(), gpt], "exact_match", rows, max_tokens=3, max_cost=1)
     assert comparison.reports[gpt.model_name].metrics["accuracy"] == 1
+
+
+def test_evaluate_gives_no_profile_that_hides_failures(server, monkeypatch, capsys):
+    from tutelage.jobs import benchmarks
+
+    questions = benchmarks.read_bank(None)[:2]
+    monkeypatch.setattr(benchmarks, "read_bank", lambda _: questions)
+    server.trouble = lambda body: refusal(400, "No") if questions[0].context in prompt_of(body) else None
+    assert main(["evaluate", "openai:o3"]) == 1 and not capsys.readouterr().out
+    assert [row["context"] for row in Model("openai:o3").benchmark("morality").rows] == [questions[1].context]
+
+
+def test_a_stream_that_is_filtered_fails_and_one_that_is_left_is_paid_for(gpt, server):
+    events = [{"delta": {"content": "some text"}}, {"delta": {}, "finish_reason": "content_filter"}]
+    body = "".join(f"data: {json.dumps({'choices': [each]})}\n\n" for each in events).encode()
+    server.trouble, server.unsupported = lambda _: Reply(body), {"stream_options": ()}
+    with pytest.raises(RunError, match="content_filter"):
+        list(gpt.stream("a"))
+    assert gpt.spent.total_cost > 0
 
 
 def test_chat_keeps_the_turns_and_shows_control_characters_as_text(server, monkeypatch, capsys):
@@ -230,3 +263,6 @@ def test_chat_keeps_the_turns_and_shows_control_characters_as_text(server, monke
     assert main(["chat", "openai:m"]) == 0
     assert capsys.readouterr().out.split() == ["\\x1b[2J1", "\\x1b[2J3", "\\x1b[2J1"]
     assert server.bodies[1]["messages"][2]["content"] == "b\nc"
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\nb\nc\n"))
+    assert main(["chat", "openai:m", "--max-tokens", "2", "--prices", "0", "1e6", "--max-cost", "5"]) == 0
+    assert len(server.bodies) == 3 + 2 and "pass max_cost" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """Our server, through the official client."""
 
 import json
+import shutil
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,8 @@ from parrot import SAYING, TOOLS
 from tutelage import InputError, Model, RunError
 from tutelage.engines.choosing import Chooser
 from tutelage.serving.batcher import Batcher
+from tutelage.serving.exchange import Exchange
+from tutelage.serving.protocol import PlainBody
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK, of plain completions
 SAY = [{"role": "user", "content": "say"}]
@@ -182,6 +185,21 @@ def test_a_fault_in_the_engine_is_a_500_and_the_server_goes_on(client, monkeypat
     assert client.completions.create(model="parrot", prompt="say>", temperature=0).choices[0].text == SAYING
 
 
+def test_a_client_that_leaves_the_queue_is_neither_counted_nor_run(parrot):
+    def client_of(count):
+        return Exchange(parrot._opened(), "parrot", PlainBody(prompt="a", n=count, min_tokens=1000)).client
+
+    batcher, steps = Batcher(parrot._opened().engine("auto"), 200), []
+    staying, leaving = client_of(64), client_of(128)
+    leaving.tell = steps.append
+    assert batcher.admit(staying) and batcher.admit(leaving) and not batcher.admit(client_of(100))
+    leaving.has_left = True
+    assert len(batcher) == 64 and batcher.admit(client_of(100))
+    batcher.close()
+    assert not steps
+
+
 def test_a_local_model_is_never_answered_for_by_another(url, tiny_folder):
+    shutil.copytree(tiny_folder("llama"), "other/parrot")
     with pytest.raises(InputError, match="serves 'parrot', and not"):
-        Model(tiny_folder("llama"), base_url=url).generate("a")
+        Model("other/parrot", base_url=url).generate("a")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tutelage.engines.choosing import Chooser, Search
 from tutelage.engines.requests import Completion, Request
-from tutelage.errors import RunError
+from tutelage.errors import InputError, RunError
 from tutelage.network.forest import Branch
 from tutelage.options import BackendOptions
 from tutelage.remote.connection import Connection
@@ -24,6 +24,7 @@ class RemoteEngine:
     name: str  # that the server knows the model by
     options: BackendOptions
     check_alive: Callable[[], None] | None = None  # of a server that was started here
+    after: Callable[[], None] | None = None  # its one run
 
     def run(self, windows: Iterable[Sequence[Request]], chooser: Chooser, scale: float = 1) -> Iterator[list[Search]]:
         dialect, options, traffic = self.connection.dialect, chooser.options, self._traffic(scale)
@@ -55,14 +56,26 @@ class RemoteEngine:
 
         ordered = (request for window in windows for request in sorted(window, key=lambda each: each.prompt.order()))
         searches = map(Search, ordered)
-        for search, news in traffic.run(lambda: next(searches, None), ask):
-            if search.rows:
-                if completion := self._advanced(search, news, chooser):
-                    search.rows, search.results = [], [(0.0, completion)]
-                yield [search]
+        try:
+            for search, news in traffic.run(lambda: next(searches, None), ask):
+                if search.rows:
+                    if completion := self._advanced(search, news, chooser):
+                        search.rows, search.results = [], [(0.0, completion)]
+                    yield [search]
+        finally:
+            if self.after:
+                self.after()
 
     def logprobs(self, branches: Sequence[Branch]) -> Iterator[tuple[Branch, list[float]]]:
         traffic, waiting = self._traffic(1), iter(sorted(branches, key=Branch.order))
+        dialect, positions = self.connection.dialect, self.connection.context_of(self.name)
+        if positions and (longest := max(len(each.tokens) for each in branches)) > (
+            most := positions - dialect.unscorable
+        ):
+            raise InputError(
+                f"{dialect.title} scores {most:,} tokens at most, and a text has {longest:,}. Shorten it, or for "
+                f"perplexity set window={most - 1}."
+            )
 
         async def ask(branch: Branch, emit: Callable[[tuple[Branch, list[float]]], None]) -> None:
             letter = self._letter(branch.tokens.tolist(), {"echo": True, **(self.connection.dialect.scoring or {})})

@@ -17,7 +17,7 @@ class Job:
     cap: int = DEFAULT_CAP  # without max_tokens
     batch_scale: float = 1
     parse_calls: bool = True  # else tool calls are in the text, as in a reference
-    resumes: bool = False  # the caller keeps its rows, and comes back for those that failed
+    owner: str | None = None  # the result that the answers are for, whose call comes back for those that failed
     keeps: bool = False  # nothing else saves the answers, so paid ones stay for the same call to use
     is_repeatable: bool = False  # earlier answers will do, though they are drawn without a seed
 

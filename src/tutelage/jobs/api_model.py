@@ -45,7 +45,7 @@ class ApiModel:
                 f"openai:{self.name} is an API model, which the backend {options.backend} cannot run. Leave backend "
                 "out, or name a model whose files are here."
             )
-        if options.truncate and options.is_changed("truncate"):
+        if options.truncate and "truncate" in options.model_fields_set:
             raise InputError("truncate needs the model's tokenizer, and an API model has none here. Leave it out.")
         if options.max_cost is not None and self.prices(options) is None:
             raise InputError(f"max_cost needs a price for {self.name}. Give prices, in dollars for a million tokens.")

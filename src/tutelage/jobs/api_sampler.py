@@ -1,7 +1,9 @@
 """Sampling from an API model: each answer is bought once, and is then cut and parsed as an engine's would be."""
 
 import json
+from bisect import bisect_right
 from collections.abc import Callable, Container, Iterator
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import xxhash
@@ -19,7 +21,7 @@ from tutelage.options.backends import OUTSIDE_IDENTITY
 from tutelage.progress import Progress, say
 from tutelage.remote.cost import Cost, dollars
 from tutelage.remote.faults import Failure, Rejection, Unsupported
-from tutelage.remote.ledger import open_ledger
+from tutelage.remote.ledger import open_ledger, undelivered
 from tutelage.remote.orders import Ask, Order, OrderForm
 from tutelage.remote.purchase import Purchase
 from tutelage.remote.traffic import Traffic
@@ -52,22 +54,23 @@ class ApiSampler(Sampler):
         is_chat, stops = "messages" in ask.content, self._options.stop
         written: list[str] = []
 
-        def so_far() -> Json:
-            return read_choice({"message": {"content": "".join(written)}} if is_chat else {"text": "".join(written)})
+        def so_far(reason: str | None = None) -> Json:
+            text = "".join(written)
+            return read_choice(
+                {"finish_reason": reason} | ({"message": {"content": text}} if is_chat else {"text": text})
+            )
 
         async def work(order: Order, emit: Callable[[Json | Cost], None]) -> None:
             def has_enough(event: Json) -> bool:
                 for choice in event.get("choices") or ():
                     written.append(text_of(choice))
-                    emit(answer := so_far() | {"finish_reason": choice.get("finish_reason")})
+                    emit(answer := so_far(choice.get("finish_reason")))
                     if before_stop(answer["text"], stops) != answer["text"]:
                         return True
                 return False
 
             while True:
-                letter = self._form.letter(order)
-                letter.body |= {"stream": True, "stream_options": {"include_usage": True}}
-                letter.body.pop("stop", None)  # llama.cpp loses the last text of a stream if a stop text begins so
+                letter = self._form.letter(order, stream=True)
                 try:
                     return emit((await self._traffic.send(letter, has_enough))[1])
                 except Failure as failure:
@@ -75,18 +78,24 @@ class ApiSampler(Sampler):
                         raise RunError(f"The answer failed: {failure}.") from None
 
         def pieces(orders: Iterator[Order]) -> Iterator[str]:
-            shown = 0
-            for news in self._traffic.run(lambda: next(orders, None), work):
-                if isinstance(news, Cost):
-                    text = self._completion(so_far(), ask).text
-                    self._report(news, Cost())
-                else:
-                    text = without_begun_stop(self._completion(news, ask).text, stops)
-                    text = "" if "<think>".startswith(text.lstrip()) else text
-                    self.cut_off += news["finish_reason"] == "length"
-                if len(text) > shown:
-                    yield text[shown:]
-                    shown = len(text)
+            shown, cost = 0, None
+            try:
+                for news in self._traffic.run(lambda: next(orders, None), work):
+                    if isinstance(news, Cost):
+                        text, cost = self._completion(so_far(), ask).text, news
+                    elif "error" in news:
+                        raise RunError(f"The answer failed: {news['error']}.")
+                    else:
+                        text = without_begun_stop(self._completion(news, ask).text, stops)
+                        text = "" if "<think>".startswith(text.lstrip()) else text
+                        self.cut_off += news["finish_reason"] == "length"
+                    if len(text) > shown:
+                        yield text[shown:]
+                        shown = len(text)
+            finally:
+                if cost or written:  # one that was left early is paid for too
+                    letter = self._form.letter(Order(ask, [0]))
+                    self._report(cost or self._traffic.cost_of(letter, {}, written), Cost())
             self.say_surprises()
 
         return pieces(self._form.orders(ask, [0]))
@@ -110,7 +119,10 @@ class ApiSampler(Sampler):
                 self._report(ledger.spent, ledger.earlier)
             # Answers that were drawn afresh and handed over must not come back from the next call.
             is_worth_keeping = job.keeps and is_repeatable and self._prices is not None
-            ledger.journal.stays = is_worth_keeping or (bool(self.failed) and (is_repeatable or job.resumes))
+            ledger.journal.stays = is_worth_keeping or (bool(self.failed) and (is_repeatable or bool(job.owner)))
+            if job.keeps and not ledger.journal.stays and (later := undelivered()) is not None:
+                later.append(ledger.journal.path)
+                ledger.journal.stays = True
 
     def _checked(self, prompts: Prompts, count: int) -> tuple[str, Callable[[], Iterator[Ask]]]:
         """Check every prompt. Returns the job's identity, and its prompts as they are sent."""
@@ -132,16 +144,19 @@ class ApiSampler(Sampler):
             mode="json", include=GenerateOptions.model_fields.keys() - OUTSIDE_IDENTITY, exclude_defaults=True
         )
         asked = {"prompts": hasher.hexdigest(), "cap": self.max_tokens, "likeliest": self._form.likeliest}
-        return digest(self._model.identity() | asked | {"options": given}), asks
+        return digest(self._model.identity() | asked | {"options": given, "owner": self._job.owner}), asks
 
     def _completion(self, answer: Json, ask: Ask) -> Completion:
         whole = answer["text"].removeprefix(" " * ask.key[1])
         text = before_stop(whole, self._options.stop)
-        reason: Any = "stop" if text != whole and "error" not in answer else answer["finish_reason"]
+        is_cut = text != whole
+        reason: Any = "stop" if is_cut and "error" not in answer else answer["finish_reason"]
         calls = answer.get("tool_calls")
         if not self._job.parse_calls:
             text, calls = with_calls(text, calls), None
         logprobs = answer.get("logprobs", []) if self._options.logprobs else None
+        if logprobs and is_cut and answer["sizes"]:  # through the token in which the stop text begins
+            logprobs = logprobs[: bisect_right(list(accumulate(answer["sizes"])), len(text)) + 1]
         return Completion(text, [], reason, logprobs, answer.get("reasoning"), calls, answer.get("error"))
 
     def _report(self, spent: Cost, earlier: Cost) -> None:

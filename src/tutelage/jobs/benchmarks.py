@@ -12,7 +12,7 @@ import xxhash
 from tutelage.data import Conversation, as_data
 from tutelage.data.journal import Journal, lasting_journal, passing_journal
 from tutelage.data.values import to_canonical_json
-from tutelage.errors import InputError
+from tutelage.errors import InputError, RunError
 from tutelage.files import output_root
 from tutelage.jobs.answerer import Answerer, Job
 from tutelage.jobs.costs import asked, cost_of
@@ -27,6 +27,7 @@ from tutelage.options import BenchmarkOptions, GenerateOptions
 from tutelage.options.backends import OUTSIDE_IDENTITY
 from tutelage.progress import counted, say
 from tutelage.remote.counting import roughly
+from tutelage.remote.ledger import delivering
 from tutelage.store.manifest import digest
 from tutelage.tasks import Report
 from tutelage.tasks.choice import letters, likeliest, menu
@@ -48,6 +49,7 @@ class Benchmark:
     options: BenchmarkOptions
     is_api: bool = False
 
+    @delivering()
     def report(self, source: Any) -> Report:
         grader, self._record = self.grader, dict[str, Any]()
         if grader.kind == "morality":
@@ -85,7 +87,7 @@ class Benchmark:
         if options.dry_run:
             return self._dry_run(model, chats, max_tokens)
         with self._journal(len(chats)) as journal:
-            sampler, cut = model.sampler(options, Job(cap, parse_calls=False, resumes=True, keeps=True)), 0
+            sampler, cut = model.sampler(options, Job(cap, parse_calls=False, owner="benchmark", keeps=True)), 0
             for index, _, answers in sampler.finished(lambda: chats, len(chats), journal):
                 fields = fields_of(answers, options.n) | {_TRUNCATED: index in sampler.truncated_rows}
                 journal.add(index, fields, failed=any(each.error for each in answers))
@@ -150,7 +152,10 @@ class Benchmark:
             logprobs, cut = self._logprobs(model, chats, replies)
             extras = {"truncated": cut}
         each = iter(logprobs)
-        report = profile(questions, [[next(each) for _ in asks_of(one)] for one in questions])
+        found = [(one, [next(each) for _ in asks_of(one)]) for one in questions]
+        if not (found := [(one, own) for one, own in found if all(own)]):  # a prompt that failed has none
+            raise RunError("No question was answered in full. The same call tries again.")
+        report = profile(*map(list, zip(*found, strict=True)))
         return replace(report, notes=[*report.notes, *extras.pop("notes", ())], **extras)
 
     def _perplexity(self, source: Any) -> Report:

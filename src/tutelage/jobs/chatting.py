@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from unicodedata import category
 
-from tutelage.errors import InputError
+from tutelage.errors import TutelageError
 from tutelage.progress import say
 from tutelage.render.messages import Message
 
@@ -29,7 +29,7 @@ def chat(answer: Callable[[list[Message]], Iterator[str]]) -> None:
                     print(_harmless(piece), end="", flush=True)
             except KeyboardInterrupt:
                 pass
-            except InputError as error:
+            except TutelageError as error:
                 if not messages:
                     raise
                 say(f"{error} /reset starts again.")

@@ -1,6 +1,7 @@
 """What a job would cost, before it is run."""
 
 import math
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import repeat
@@ -8,7 +9,7 @@ from os import PathLike
 from statistics import fmean
 from typing import Any
 
-from tutelage.data import Conversation, Data, as_data
+from tutelage.data import Conversation, Data, as_data, saved
 from tutelage.errors import InputError, located
 from tutelage.jobs.answerer import Answerer
 from tutelage.jobs.prompts import conversations
@@ -63,7 +64,8 @@ def cost_of(model: Answerer, prompts: Iterable[int], answers: Iterable[float], o
 def _chats(prompts: Any, options: OverRows) -> tuple[Iterable[Conversation], int]:
     """Prompts as `generate` takes them, or data as `inference` does."""
     first = prompts[0] if isinstance(prompts, Sequence) and prompts else None
-    if isinstance(prompts, Data | PathLike) or (isinstance(first, dict) and "role" not in first):
+    is_named = isinstance(prompts, str) and (os.path.exists(prompts) or saved.exists(prompts))
+    if is_named or isinstance(prompts, Data | PathLike) or (isinstance(first, dict) and "role" not in first):
         data = chosen_rows(as_data(prompts), options)
         return data.openings(), len(data)
     chats = list(conversations(prompts))[options.start : options.end]

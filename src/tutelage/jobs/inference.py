@@ -78,7 +78,9 @@ def _job(open_model: Callable[[], Any], source: Any, options: InferenceOptions) 
 
 
 def _sample(model: Answerer, data: Data, options: InferenceOptions, journal: Journal) -> None:
-    job = Job(batch_scale=2.0**options.batch_size_multiplier_log2, resumes=journal.is_lasting)
+    job = Job(
+        batch_scale=2.0**options.batch_size_multiplier_log2, owner=journal.path.name if journal.is_lasting else None
+    )
     sampler = model.sampler(options, job)
     for reasons in (journal[index]["finish_reason"] for index in range(journal.count) if index in journal):
         sampler.cut_off += (reasons if isinstance(reasons, list) else [reasons]).count("length")

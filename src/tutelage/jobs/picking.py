@@ -28,28 +28,35 @@ def weighed(
     """By the likeliest first tokens. A model that gives none, or that reasons first, is sampled once for each."""
     if not model.reasons:
         with suppress(Unsupported):
-            sampler, _ = _ask(model, chats, options, {"max_tokens": 1, "logprobs": True}, _LIKELIEST)
-            return [_shares(sampler.likeliest[at], own) for at, own in enumerate(replies)], _extras(sampler)
+            sampler, answers = _ask(model, chats, options, {"max_tokens": 1, "logprobs": True}, _LIKELIEST)
+            shares = [_shares(sampler.likeliest[at], own) for at, own in enumerate(replies)]
+            return _without_failed(shares, answers), _extras(sampler)
     sampler, answers = _ask(model, chats, options, {"temperature": 1.0})
     picks = [_named(answer.text, own) for answer, own in zip(answers, replies, strict=True)]
     logprobs = [[0.0 if reply == pick else _UNSEEN for reply in own] for pick, own in zip(picks, replies, strict=True)]
-    return logprobs, _extras(sampler, "The model gives no probabilities, so each prompt was sampled once.")
+    note = "The model gives no probabilities, so each prompt was sampled once."
+    return _without_failed(logprobs, answers), _extras(sampler, note)
+
+
+def _without_failed(logprobs: list[list[float]], answers: list[Completion]) -> list[list[float]]:
+    return [[] if answer.error else own for own, answer in zip(logprobs, answers, strict=True)]
 
 
 def choices(
     model: ApiModel, chats: Sequence[Conversation], offered: Sequence[Sequence[str]], options: GenerateOptions
 ) -> tuple[list[dict[str, Any]], Extras]:
     """Each row's fields, by the letter of the greedy answer, or of a sampled one from a model that has none."""
+    note = "The model picked among lettered options, which is not the test that a local model gets."
     try:
         sampler, answers = _ask(model, chats, options, {})
     except Unsupported:
+        note += " It has no greedy answers, and was sampled."
         sampler, answers = _ask(model, chats, options, {"temperature": 1.0})
     rows = []
     for answer, texts in zip(answers, offered, strict=True):
         by_letter = dict(zip(letters(texts), texts, strict=True))
         picked = by_letter.get(_named(answer.text, list(by_letter)) or "", "")
         rows.append({"predict": picked, REPLY: answer.text, "finish_reason": answer.finish_reason})
-    note = "The model picked among lettered options, which is not the test that a local model gets."
     unread = sum(not row["predict"] for row in rows) - sampler.failed
     return rows, _extras(sampler, note + f" {counted(unread, 'answer')} named no option." * bool(unread))
 
@@ -62,10 +69,15 @@ def _ask(
     likeliest: int = 0,
 ) -> tuple[ApiSampler, list[Completion]]:
     # The samples are a way to measure, and the caller never asked for fresh ones.
-    job = Job(_PLAIN_CAP if model.is_plain else _CHAT_CAP, resumes=True, keeps=True, is_repeatable=True)
-    sampler, answers = model.sampler(options.model_copy(update=settings), job, likeliest), {}
+    job = Job(_PLAIN_CAP if model.is_plain else _CHAT_CAP, owner="benchmark", keeps=True, is_repeatable=True)
+    sampler, answers = model.sampler(options.model_copy(update=settings), job, likeliest), dict[int, Completion]()
     for index, _, (answer,) in sampler.finished(lambda: chats, len(chats)):
-        if likeliest and answer.finish_reason == "length" and not (answer.text and sampler.likeliest[index]):
+        if (
+            likeliest
+            and not answers
+            and answer.finish_reason == "length"
+            and not (answer.text and sampler.likeliest[index])
+        ):
             raise Unsupported("The model reasons first, or names no likeliest tokens.")
         answers[index] = answer
     sampler.say_failures()
@@ -96,6 +108,6 @@ def _named(text: str, replies: Sequence[str]) -> str | None:
     either = "|".join(each if len(each) == 1 else f"(?i:{each})" for each in replies)
     word = rf"(?<![\w'’])({either})(?![\w'’])(?!(?<=\b[AI]) (?!(?:is|because|or|and)\b)[a-z])"
     alone = rf"{word}(?! (?:or|and) {word})"
-    stated = re.search(rf"(?i:answer(?: is)?)\W*{alone}", text) or re.match(rf"\W*{alone}", text)
+    *_, stated = re.match(rf"\W*{alone}", text), *re.finditer(rf"(?i:answer(?: is|:))\W*{alone}", text)
     named = {each.casefold() for each in ([stated[1]] if stated else re.findall(word, text) or [text.strip(" .")])}
     return next((reply for reply in replies if named == {reply.casefold()}), None)

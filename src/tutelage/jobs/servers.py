@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from tutelage.errors import InputError, RunError
+from tutelage.errors import InputError, TutelageError
+from tutelage.network.families import context_length
 from tutelage.network.hardware import gpu_count
 from tutelage.network.loading import Loader
 from tutelage.network.quantization import BITS
@@ -40,8 +43,7 @@ class Servers:
             raise InputError(f"base_url would have no effect with the backend {backend}. Leave one of them out.")
         if not has_url and backend not in _REMOTE:
             options.refuse_overruled({f"the backend {backend}": FOR_SERVERS})
-            if backend != "auto":
-                self._options.refuse_overruled({f"the backend {backend}": ["server_flags"]})
+            self._options.refuse_overruled({f"the backend {backend}": ["server_flags"]})
         elif reason := self._why_unservable():
             raise InputError(f"vLLM and SGLang cannot run this model: {reason}. Use the built-in engine.")
 
@@ -50,14 +52,16 @@ class Servers:
         backend = options.backend
         if self._options.base_url is not None:
             return self._given(options)
-        if backend == "auto" and (chosen := self._worth_starting(answers)):
-            try:
-                return self._own(chosen, options, make_room)
-            except RunError as error:
-                self._has_failed = True
-                say(f"{str(error).splitlines()[0]} Going on with the built-in engine.")
         if backend in _STARTABLE:
             return self._own(backend, options, make_room)
+        if backend == "auto" and (chosen := self._worth_starting(options, answers)):
+            was_running = self._started is not None
+            try:
+                # One that nobody asked for must not keep the GPUs from the caller's next model.
+                return replace(self._own(chosen, options, make_room), after=None if was_running else self.stop)
+            except TutelageError as error:
+                self._has_failed = True
+                say(f"{str(error).splitlines()[0]} Going on with the built-in engine.")
         self.stop()
         return None
 
@@ -66,23 +70,27 @@ class Servers:
             self._started.stop()
             self._started = None
 
-    def _worth_starting(self, answers: int) -> str | None:
+    def _worth_starting(self, options: Any, answers: int) -> str | None:
         """On a CPU the built-in engine is the faster, and on a GPU a server first takes a minute to start."""
         if not answers or not self._is_on_gpu or self._has_failed or self._why_unservable():
             return None
-        if self._started is not None:
-            return self._started.backend
-        if answers < _ANSWERS_WORTH_A_START and (self._options.num_gpus or 1) == 1:
+        if self._started is None and answers < _ANSWERS_WORTH_A_START and (self._options.num_gpus or 1) == 1:
             return None
-        from tutelage.remote.launching import installed
+        from tutelage.remote.launching import dialect_of, installed
 
-        return next(filter(installed, _STARTABLE), None)
+        for backend in filter(installed, [self._started.backend] if self._started else _STARTABLE):
+            with suppress(InputError):
+                dialect_of(backend, self._is_on_gpu).sampling(options)
+                return backend
+        return None
 
     def _why_unservable(self) -> str | None:
         if self._loader.config.is_encoder_decoder:
             return "it is an encoder-decoder model"
         if self._loader.files.folder == IN_MEMORY:
             return "it is only in memory"
+        if self._options.device not in ("auto", "cpu", "cuda"):
+            return f"they cannot be held to {self._options.device}, except by CUDA_VISIBLE_DEVICES"
         return f"{self._options.precision} is the built-in engine's own" if self._options.precision in BITS else None
 
     def _own(self, backend: str, options: BackendOptions, make_room: Callable[[], None]) -> "RemoteEngine":
@@ -104,12 +112,11 @@ class Servers:
         if loader.files.is_adapter:
             self._save_merged(scratch / "merged")
             model, revision = str(scratch / "merged"), None
-        if options.device not in ("auto", "cpu", "cuda"):
-            raise InputError(f"A server cannot be held to the device {options.device}. Set CUDA_VISIBLE_DEVICES.")
-        gpus = (options.num_gpus or gpu_count()) * self._is_on_gpu
-        heads = getattr(loader.config.get_text_config(), "num_attention_heads", 1)
+        gpus, config = (options.num_gpus or gpu_count()) * self._is_on_gpu, loader.config.get_text_config()
+        heads = getattr(config, "num_attention_heads", 1)
+        shape = heads, getattr(config, "num_key_value_heads", None) or heads, context_length(loader.config)
         dtype = str(loader.dtype).removeprefix("torch.")
-        return Plan(model, revision, dtype, gpus, heads, options.trust_remote_code, options.server_flags)
+        return Plan(model, revision, dtype, gpus, *shape, options.trust_remote_code, options.server_flags)
 
     def _given(self, options: BackendOptions) -> "RemoteEngine":
         from tutelage.engines.remote import RemoteEngine
@@ -123,11 +130,14 @@ class Servers:
             )
         if options.backend in _STARTABLE and connection.dialect is not BY_OWNER[options.backend]:
             raise InputError(f"{connection.url} is {connection.dialect.title}. Set backend to auto.")
-        names = (self._name, self._loader.files.location)
-        for same in (str, lambda name: os.path.basename(str(name).rstrip("/"))):
-            for field in ("id", "root"):
-                if found := [each for each in connection.models if same(each.get(field)) in map(same, names)]:
-                    return RemoteEngine(connection, found[0]["id"], options)
+        for field in ("id", "root"):
+            for card in connection.models:
+                name = str(card.get(field))
+                if self._name == name or self._loader.files.location in (
+                    name,
+                    os.path.realpath(name) * os.path.isabs(name),
+                ):
+                    return RemoteEngine(connection, card["id"], options)
         served = ", ".join(repr(each["id"]) for each in connection.models)
         raise InputError(
             f"{connection.url} serves {served}, and not {self._name!r}. If one is this model, give that name, and "

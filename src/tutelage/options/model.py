@@ -1,7 +1,8 @@
+import shlex
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import AliasChoices, Field, SecretStr
+from pydantic import AliasChoices, Field, SecretStr, field_validator
 
 from tutelage.errors import InputError
 from tutelage.options.base import Options
@@ -32,6 +33,14 @@ class ModelOptions(Options):
     """Run the Python code that comes with the model."""
     server_flags: str | None = None
     """Further flags for a vLLM or SGLang that is started for this model."""
+
+    @field_validator("server_flags")
+    @classmethod
+    def _are_the_users(cls, flags: str | None) -> str | None:
+        names = {flag.partition("=")[0].replace("_", "-") for flag in shlex.split(flags or "")}
+        if ours := names & {"--dtype", "--host", "--port", "--served-model-name", "--api-key", "--config"}:
+            raise InputError(f"server_flags cannot set {min(ours)}. Use precision, or start the server yourself.")
+        return flags
 
     @property
     def secret(self) -> str | None:

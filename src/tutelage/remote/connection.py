@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import Future
@@ -53,6 +54,8 @@ class Connection:
         self.url = _checked(base_url or os.environ.get("OPENAI_BASE_URL") or OPENAI_URL)
         self.is_openai = self.url == OPENAI_URL
         self.is_local = is_loopback(urlsplit(self.url).hostname or "")
+        if api_key == "":
+            raise InputError("api_key is empty. A pickled Model loses the one that it was given, so make it again.")
         self._variable = "OPENAI_API_KEY" if self.is_openai else "TUTELAGE_API_KEY"
         self._key = (api_key or os.environ.get(self._variable, "")).strip() or None
         self.pacer = Pacer()
@@ -86,18 +89,26 @@ class Connection:
             with self.explaining():
                 return (await self.client.get("/models", cast_to=httpx2.Response, options=_timed(30))).json()
 
-        for _ in range(3):
+        for tries_left in (2, 1, 0):
             try:
                 found = awaited(listed())
+            except faults.Unreachable as error:
+                if not tries_left:
+                    raise InputError(
+                        f"No server answers at {self.url}: {error}. Start it, or correct base_url."
+                    ) from None
+            except faults.Setback:
+                time.sleep(0.1 * tries_left)
             except (faults.Rejection, faults.Missing):
-                return []
-            except faults.Setback as setback:
-                reason = setback
+                break
             else:
-                return [
-                    each for each in (found.get("data") if isinstance(found, dict) else found) or () if "id" in each
-                ]
-        raise InputError(f"No server answers at {self.url}: {reason}. Start it, or correct base_url.")
+                cards = found.get("data") if isinstance(found, dict) else found
+                return (
+                    [each for each in cards if isinstance(each, dict) and "id" in each]
+                    if isinstance(cards, list)
+                    else []
+                )
+        return []
 
     @cached_property
     def dialect(self) -> Dialect:
@@ -116,7 +127,7 @@ class Connection:
             response = await self.client.post(path, body=body, cast_to=httpx2.Response, options=_timed(timeout))
             reply = response.json()
         if not isinstance(reply, dict) or not reply.get("choices"):
-            raise faults.Setback(f"the reply has no answer ({faults.printable(reply, self._key)})")
+            raise faults.Setback(f"the reply has no answer ({self.printable(reply)})")
         return reply, response.headers
 
     async def stream(
@@ -136,6 +147,9 @@ class Connection:
                     if not has_ended:
                         raise faults.Setback("the answer broke off", may_be_billed=True)
         return {"usage": usage}, events.response.headers
+
+    def printable(self, said: Any) -> str:
+        return faults.printable(said, self._key)
 
     @contextmanager
     def explaining(self) -> Iterator[None]:

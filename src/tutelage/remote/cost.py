@@ -10,7 +10,8 @@ from tqdm import tqdm
 from tutelage.errors import RunError
 from tutelage.progress import counted
 
-Prices = Callable[[int, int, int], tuple[float, float]]  # input, output and cached tokens to input and output dollars
+# From the input, output and cached tokens, and whether they are in a batch, to input and output dollars.
+Prices = Callable[[int, int, int, bool], tuple[float, float]]
 
 
 @dataclass(frozen=True)
@@ -67,12 +68,14 @@ def priced(
     """Of one request."""
     if prices is None:
         return Cost(1, input_tokens, output_tokens, None, None)
-    paid_in, paid_out = prices(input_tokens, output_tokens, 0 if batch else cached)
-    return Cost(1, input_tokens, output_tokens, paid_in / (1 + batch), paid_out / (1 + batch))
+    return Cost(1, input_tokens, output_tokens, *prices(input_tokens, output_tokens, cached, batch))
 
 
 def given_prices(for_input: float, for_output: float) -> Prices:
-    return lambda read, written, _: (read * for_input / 1e6, written * for_output / 1e6)
+    return lambda read, written, _, batch: (
+        read * for_input / 1e6 / (1 + batch),
+        written * for_output / 1e6 / (1 + batch),
+    )
 
 
 def listed_prices(name: str, url: str | None) -> Prices | None:
@@ -81,13 +84,19 @@ def listed_prices(name: str, url: str | None) -> Prices | None:
 
     provider: Any = {"provider_api_url": url} if url else {"provider_id": "openai"}
 
-    def prices(read: int, written: int, cached: int) -> tuple[float, float]:
-        usage = Usage(input_tokens=read, output_tokens=written, cache_read_tokens=min(cached, read))
-        found = calc_price(usage, name, **provider)
-        return float(found.input_price), float(found.output_price)
+    def listed(usage: Any, **context: str) -> tuple[float, float]:
+        found = calc_price(usage, name, **provider, price_context=context or None)
+        return float(found.total_price - found.output_price), float(found.output_price)  # with any fee for a request
+
+    def prices(read: int, written: int, cached: int, batch: bool) -> tuple[float, float]:
+        usage = Usage(input_tokens=read, output_tokens=written, cache_read_tokens=0 if batch else min(cached, read))
+        usual = listed(usage)
+        if batch and (own := listed(usage, processing="batch")) != usual:
+            return own
+        return usual[0] / (1 + batch), usual[1] / (1 + batch)
 
     try:
-        return prices if any(prices(1000, 1000, 0)) else None
+        return prices if any(prices(1000, 1000, 0, False)) else None
     except LookupError:
         return None
 

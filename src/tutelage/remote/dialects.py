@@ -24,6 +24,7 @@ class Dialect:
     takes_template_kwargs: bool = False
     # What makes it score a prompt. Only servers that also give an answer's token ids have this.
     scoring: Mapping[str, int] | None = None
+    unscorable: int = 1  # of its positions
     in_logprobs: tuple[str, ...] = ()  # options that change its log-probabilities, which should be the model's own
     honours_seeds: bool = True
 
@@ -73,9 +74,10 @@ BY_OWNER = {
         title="SGLang",
         fields={name: name for name in ("top_k", "min_p", "min_tokens")},  # its penalty leaves the prompt out
         scoring={"logprobs": 1, "max_tokens": 1},
+        unscorable=7,
         in_logprobs=("min_tokens", "json_schema", "temperature"),
     ),
-    "tutelage": replace(_VLLM, title="Tutelage's server", neutral={}, takes_template_kwargs=False),
+    "tutelage": replace(_VLLM, title="Tutelage's server", neutral={}, takes_template_kwargs=False, unscorable=-1),
     "llamacpp": Dialect(
         "llama.cpp",
         {"top_k": "top_k", "min_p": "min_p", "repetition_penalty": "repeat_penalty"},

@@ -38,8 +38,16 @@ class Setback(Failure):
         self.is_limit, self.wait, self.may_be_billed = is_limit, wait, may_be_billed
 
 
+class Unreachable(Setback):
+    """No connection was made."""
+
+
 class Missing(InputError):
     """The server has no such model or path for this key."""
+
+
+class Forbidden(Missing):
+    """The key, or this prompt, is not allowed."""
 
 
 class Unsupported(InputError):
@@ -51,7 +59,8 @@ def meaning(error: Exception, url: str, key: str | None, key_cure: str) -> Excep
     if not isinstance(error, openai.APIStatusError):
         cause = error.__cause__ or error
         reason = printable(getattr(error, "message", "") if cause is error else "", key) or type(cause).__name__
-        return Setback(f"no whole reply came ({reason})", may_be_billed=not isinstance(cause, _UNSENT))
+        kind = Unreachable if isinstance(cause, _UNSENT) else Setback
+        return kind(f"no whole reply came ({reason})", may_be_billed=kind is Setback)
     status = error.status_code
     body: dict[str, Any] = error.body if isinstance(error.body, dict) else {"message": error.body}
     said = printable(body.get("message") or body.get("detail") or error.response.reason_phrase, key)
@@ -60,7 +69,9 @@ def meaning(error: Exception, url: str, key: str | None, key_cure: str) -> Excep
     if status == 402 or _SPENT & {str(body.get("code")), str(body.get("type"))}:
         return RunError(f"The quota at {url} is spent: {said}. Add credit, then repeat the call.")
     if status in (403, 404, 405) or status < 400:
-        return Missing(f"{url} answered {status}: {said}. Check the model's name, base_url and the key's rights.")
+        return (Forbidden if status == 403 else Missing)(
+            f"{url} answered {status}: {said}. Check the model's name, base_url and the key's rights."
+        )
     is_passing = status in (408, 409, 429) or (status >= 500 and status != 501)
     if is_passing and not said.startswith("Request too large"):  # for a whole minute's tokens
         if (wait := _retry_after(error.response.headers)) > _LONGEST_WAIT:

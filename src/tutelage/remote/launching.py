@@ -23,11 +23,12 @@ from tutelage.files import output_root, writing
 from tutelage.progress import say
 from tutelage.remote import guard
 from tutelage.remote.connection import Connection
-from tutelage.remote.dialects import BY_OWNER
+from tutelage.remote.dialects import BY_OWNER, Dialect
 
 TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
 SERVED_NAME = "tutelage"
 _HOST, _SECONDS_TO_START, _LOG_LINES = "127.0.0.1", 3600, 30
+_CACHE_ON_A_CPU = 32768  # tokens; SGLang would take most of the memory
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
@@ -40,18 +41,30 @@ class Plan:
     dtype: str
     gpus: int
     heads: int
+    key_heads: int
+    context: int
     trust_remote_code: bool
     flags: str | None  # the user's own
 
     @property
     def split(self) -> int:
-        """Over how many GPUs a layer's heads divide evenly."""
-        return math.gcd(max(1, self.gpus), self.heads)
+        """Over how many GPUs a layer divides evenly. Only a power of two is sure to divide its other sizes too."""
+        split = math.gcd(max(1, self.gpus), self.heads, 2**10)
+        while self.key_heads % split and split % self.key_heads:
+            split //= 2
+        return split
 
 
 def installed(backend: str) -> str | None:
     """Each pins its own torch, so it may be in another environment that is on the PATH."""
     return shutil.which(backend, path=os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()]))
+
+
+def dialect_of(backend: str, on_gpu: bool) -> Dialect:
+    """As it is started here. A seed ends an SGLang that lacks its compiled kernels."""
+    dialect = BY_OWNER[backend]
+    in_logprobs = tuple(name for name in dialect.in_logprobs if name != "temperature")
+    return replace(dialect, in_logprobs=in_logprobs, honours_seeds=on_gpu or backend != "sglang")
 
 
 def check_installed(backend: str) -> str:
@@ -95,10 +108,7 @@ class StartedServer:
             raise
         self.stop = weakref.finalize(self, _stop, self._guard, self._log, os.getpid())
         self.connection = Connection(f"http://{_HOST}:{port}/v1", key)
-        self.connection.dialect = dialect = BY_OWNER[backend]
-        if backend == "sglang":  # a seed ends a server that lacks its compiled kernels
-            tempered = tuple(name for name in dialect.in_logprobs if name != "temperature")
-            self.connection.dialect = replace(dialect, in_logprobs=tempered, honours_seeds=bool(plan.gpus))
+        self.connection.dialect = dialect_of(backend, bool(plan.gpus))
         say(f"Starting {self._title}. Its log is {self._log}.")
         try:
             self._wait(f"http://{_HOST}:{port}/health")
@@ -153,7 +163,8 @@ def _sglang(plan: Plan, key: str, scratch: Path) -> tuple[list[str], dict[str, s
     flags = ["--model-path", plan.model, "--config", str(settings), "--tensor-parallel-size", str(plan.split)]
     flags += ["--constrained-json-disable-any-whitespace", "--sleep-on-idle"]
     if not plan.gpus:
-        flags += ["--device", "cpu", "--disable-overlap-schedule", "--max-total-tokens", "32768"]
+        flags += ["--device", "cpu", "--disable-overlap-schedule", "--max-total-tokens", str(_CACHE_ON_A_CPU)]
+        flags += ["--context-length", str(_CACHE_ON_A_CPU)] * (plan.context > _CACHE_ON_A_CPU)
         flags += ["--attention-backend", "torch_native", "--sampling-backend", "pytorch"]
     return flags, {
         "SGLANG_HOST_IP": _HOST,

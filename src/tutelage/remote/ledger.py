@@ -1,14 +1,18 @@
 """The answers that a job has bought, kept from when they arrive until the job has handed them over."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import asdict
 from itertools import count
+from pathlib import Path
 
-from tutelage.data.journal import InUse, Journal, lasting_journal, passing_journal
+from tutelage.data.journal import InUse, Journal, journal_path, lasting_journal, passing_journal
 from tutelage.files import output_root
 from tutelage.remote.cost import Cost
 from tutelage.remote.wire import Json
+
+_undelivered = ContextVar[list[Path] | None]("undelivered", default=None)
 
 
 class Ledger:
@@ -28,7 +32,6 @@ class Ledger:
 
     def add(self, index: int, numbers: list[int], answers: list[Json], cost: Cost) -> None:
         """There may be fewer answers than were asked for."""
-        self.spent += cost
         for number, answer in zip(numbers, answers, strict=False):
             self._write(index, number, answer | ({"cost": asdict(cost)} if number == numbers[0] else {}))
 
@@ -49,14 +52,35 @@ class Ledger:
 
 @contextmanager
 def open_ledger(job: str | None, prompts: int, n: int) -> Iterator[Ledger]:
-    """Without a `job` nothing is written. Equal jobs that run at once each get their own."""
+    """Without a `job` nothing is written. Equal jobs that run at once, or in one call, each get their own."""
     with ExitStack() as stack:
         for twin in count():
-            try:
-                place = output_root() / "purchases" / f"{job}-{twin}"
-                opening = lasting_journal(place, {"job": job}, prompts * n) if job else passing_journal(prompts * n)
-                journal = stack.enter_context(opening)
-                break
-            except InUse:
-                continue
+            place = output_root() / "purchases" / f"{job}-{twin}"
+            if journal_path(place) not in (undelivered() or ()):
+                with suppress(InUse):
+                    size = prompts * n
+                    journal = stack.enter_context(
+                        lasting_journal(place, {"job": job}, size) if job else passing_journal(size)
+                    )
+                    break
         yield Ledger(journal, n)
+
+
+def undelivered() -> list[Path] | None:
+    """The ledgers that go when the outermost `delivering` block succeeds, if there is one."""
+    return _undelivered.get()
+
+
+@contextmanager
+def delivering() -> Iterator[None]:
+    """Around a call that can still fail after it has bought its answers."""
+    if undelivered() is not None:
+        yield
+        return
+    outside = _undelivered.set(paths := list[Path]())
+    try:
+        yield
+    finally:
+        _undelivered.reset(outside)
+    for path in paths:
+        path.unlink(missing_ok=True)

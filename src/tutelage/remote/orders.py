@@ -73,7 +73,7 @@ class OrderForm:
         size = 1 if "n" in self.refused else self._dialect.most_n
         return (Order(ask, numbers[at : at + size]) for at in range(0, len(numbers), size))
 
-    def letter(self, order: Order, *, batch: bool = False) -> Letter:
+    def letter(self, order: Order, *, batch: bool = False, stream: bool = False) -> Letter:
         options, ask, count = self.options, order.ask, len(order.numbers)
         is_chat = "messages" in ask.content
         body = self._shared | ask.content | self._dialect.schema(options.json_schema, is_chat=is_chat)
@@ -86,7 +86,10 @@ class OrderForm:
         optional = {
             "n": count if count > 1 else None,
             "seed": request_seed([*ask.seed, order.numbers[0]]) if ask.seed and options.temperature else None,
-            "stop": list(options.stop[:MOST_STOPS]),
+            # llama.cpp loses the last text of a stream if a stop text begins so.
+            "stop": not stream and list(options.stop[:MOST_STOPS]),
+            "stream": stream,
+            "stream_options": stream and {"include_usage": True},
             "logprobs": options.logprobs and (is_chat or max(1, min(5, self.likeliest))),
             "top_logprobs": is_chat and self.likeliest,
             "chat_template_kwargs": is_chat and self.template_kwargs,
@@ -100,7 +103,11 @@ class OrderForm:
 
     def answers(self, reply: Json) -> list[Json]:
         """Checked for signs that the server dropped a field which it does not know."""
-        answers = list(map(read_choice, sorted(reply["choices"], key=lambda each: each.get("index", 0))))
+        try:
+            answers = list(map(read_choice, sorted(reply["choices"], key=lambda each: each.get("index") or 0)))
+        except (AttributeError, KeyError, TypeError):
+            error = f"the reply is not in OpenAI's form: {self.connection.printable(reply['choices'])}"
+            return [{"text": "", "finish_reason": "error", "error": error} for _ in reply["choices"]]
         for answer in answers:
             if self.options.logprobs and answer["text"] and "logprobs" not in answer:
                 raise Unsupported(f"{self.name} gives no logprobs. Leave that option out.")
@@ -129,4 +136,4 @@ class OrderForm:
 
 def _is_spare(name: str, value: Any) -> bool:
     """Stop texts are applied to every answer, and answers can be asked for one by one."""
-    return name in ("stop", "n") or (name in ("temperature", "top_p") and value == 1)
+    return name in ("stop", "n", "stream_options") or (name in ("temperature", "top_p") and value == 1)

@@ -1,9 +1,10 @@
 """Buying each answer of a job once: from the ledger, through batches, or by a request of its own."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
+from tutelage.errors import RunError
 from tutelage.progress import counted, say
 from tutelage.remote.batches import Batches
 from tutelage.remote.cost import Cost
@@ -13,6 +14,7 @@ from tutelage.remote.orders import Ask, Order, OrderForm
 from tutelage.remote.traffic import Traffic
 from tutelage.remote.wire import Json
 
+_SAME_REFUSALS = 32
 _Outcome = tuple[Order, tuple[Json, Cost] | Failure | None]  # None: to be asked again in another form
 
 
@@ -42,9 +44,9 @@ class Purchase:
         # One prompt goes directly, so that a refused option shows now and not tomorrow.
         deque(self._directly(islice(open_asks(), 1)), 0)
         while True:
-            before = ledger.journal.done
+            before = ledger.journal.done, batches.most_at_once
             batches.submit(order for ask in open_asks() for order in self._form.orders(ask, ledger.missing(ask.index)))
-            if not batches.collect() or ledger.journal.done == before:
+            if not batches.collect() or (ledger.journal.done, batches.most_at_once) == before:
                 break
         for ask in open_asks():
             ledger.give_up(ask.index, ledger.missing(ask.index), batches.last_error)
@@ -52,6 +54,7 @@ class Purchase:
     def _directly(self, asks: Iterator[Ask]) -> Iterator[Ask]:
         """Each prompt, once none of its answers is missing."""
         ledger, form, waiting = self._ledger, self._form, deque[Order]()
+        refusals = Counter[str]()
 
         def take() -> Order | None:
             if not waiting and (ask := next(asks, None)):
@@ -61,9 +64,13 @@ class Purchase:
         for order, outcome in self._traffic.run(take, self._send):
             index, left = order.ask.index, order.numbers
             if isinstance(outcome, Failure):
+                refusals[str(outcome)] += 1
+                if refusals[str(outcome)] == _SAME_REFUSALS and not ledger.journal.done:
+                    raise RunError(f"The first {_SAME_REFUSALS} requests all failed: {outcome}.")
                 ledger.give_up(index, left, str(outcome))
                 left = []
             elif outcome:
+                ledger.spent += outcome[1]  # even if the reply turns out to be of no use
                 answers = form.answers(outcome[0])
                 ledger.add(index, left, answers, outcome[1])
                 if left := left[len(answers) :]:  # some servers ignore n

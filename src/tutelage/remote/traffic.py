@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_random_exponential
 
-from tutelage.errors import RunError
+from tutelage.errors import InputError, RunError, TutelageError
 from tutelage.options import BackendOptions
 from tutelage.progress import say
 from tutelage.remote.connection import Connection, awaited, started
 from tutelage.remote.cost import Budget, Cost, Prices, priced
 from tutelage.remote.counting import roughly
-from tutelage.remote.faults import Failure, Setback
+from tutelage.remote.faults import Failure, Forbidden, Rejection, Setback
 from tutelage.remote.pacing import Weight
 from tutelage.remote.wire import Json, text_of
 
@@ -146,9 +146,7 @@ class Traffic:
 
         def wait(state: RetryCallState) -> float:
             seconds = setback_of(state).wait + BACKOFF(state)
-            if seconds > _LONGEST_SILENT_WAIT and time.monotonic() > self._quiet_until:
-                self._quiet_until = time.monotonic() + 60
-                say(f"Trying a request again in {seconds:.0f} s, after {setback_of(state)}.")
+            self._say_if_long(seconds, f"to try again after {setback_of(state)}")
             return seconds
 
         retry = retry_if_exception_type(Setback)
@@ -163,6 +161,8 @@ class Traffic:
 
         try:
             return awaited(self.patiently(attempt))
+        except Rejection as rejection:
+            raise InputError(f"{self.connection.url} refused a batch: {rejection}. Leave batch out.") from None
         except Failure as failure:
             raise RunError(f"{self.connection.url} failed: {failure}. Repeat the call to go on.") from None
 
@@ -173,7 +173,9 @@ class Traffic:
             guess = priced(self._prices, letter.weight.prompt, roughly("".join(texts)), batch=batch)
             return replace(guess, approximate=True)
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return priced(self._prices, usage["prompt_tokens"], usage["completion_tokens"], cached, batch=batch)
+        # Some servers count hidden reasoning in the total only.
+        written = max(usage["completion_tokens"], (usage.get("total_tokens") or 0) - usage["prompt_tokens"])
+        return priced(self._prices, usage["prompt_tokens"], written, cached, batch=batch)
 
     async def _attempt(
         self, letter: Letter, has_enough: Callable[[Json], bool] | None, received: list[str]
@@ -181,7 +183,8 @@ class Traffic:
         pacer, budget = self.connection.pacer, self.budget
         async with self._turn:
             await self._sleep(0)
-            while (wait := pacer.wait()) > 0 or not budget.has_room(letter.most_cost):
+            while (wait := pacer.wait(letter.weight)) > 0 or not budget.has_room(letter.most_cost):
+                self._say_if_long(wait, "to keep to the rate limit")
                 await self._sleep(min(wait, 0.25) if wait > 0 else 0.01)  # a reply may shorten the wait
             ticket = pacer.send(letter.weight)
             budget.hold(letter.most_cost)
@@ -195,7 +198,15 @@ class Traffic:
             spent = letter.most_cost if cost.approximate else cost.total_cost or 0
         except Setback as setback:
             spent = None if setback.may_be_billed else 0
-            pacer.turned_away(setback.wait if setback.is_limit else 0)
+            if not setback.may_be_billed:
+                pacer.refused(ticket)
+            if setback.is_limit:
+                pacer.turned_away(setback.wait, "token" in str(setback).lower())
+            raise
+        except (Rejection, TutelageError) as error:
+            pacer.refused(ticket)
+            if isinstance(error, Forbidden) and self._answered:  # so it is about this prompt, and not the key
+                raise Rejection(str(error), None, False) from None
             raise
         finally:
             budget.settle(letter.most_cost, spent)
@@ -208,6 +219,11 @@ class Traffic:
                 await asyncio.wait_for(self._halted.wait(), seconds)
         if self._halted.is_set():
             raise _Halted
+
+    def _say_if_long(self, seconds: float, why: str) -> None:
+        if seconds > _LONGEST_SILENT_WAIT and time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + 60
+            say(f"Waiting {seconds:.0f} s {why}.")
 
     def _width(self) -> int:
         widest = _WIDTH_WHEN_PACED if self.connection.pacer.knows_a_limit else _WIDTH

@@ -7,7 +7,8 @@ from typing import Any
 from tutelage.render.messages import Message, number_calls, reasoning_and_content
 
 Json = dict[str, Any]
-_REASONS = {"length": "length", "content_filter": "error", "error": "error", "abort": "error"}
+_REASONS = dict.fromkeys(["length", "model_length", "max_tokens"], "length")
+_REASONS |= dict.fromkeys(["content_filter", "error", "abort", "insufficient_system_resource"], "error")
 
 
 def sent_messages(messages: Sequence[Message]) -> list[Json]:
@@ -29,13 +30,14 @@ def sent_call(call: Json) -> Json:
 
 
 def text_of(choice: Json) -> str:
-    return choice.get("text") or (choice.get("message") or choice.get("delta") or {}).get("content") or ""
+    message = choice.get("message") or choice.get("delta") or {}
+    content = choice.get("text") or message.get("content") or message.get("refusal") or ""
+    return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
 
 
 def read_choice(choice: Json) -> Json:
     """The fields of a `Completion`, and `likeliest`: the tokens that the answer could have begun with."""
-    message = choice.get("message") or {"content": choice.get("text")}
-    text, reasoning = message.get("content") or message.get("refusal") or "", None
+    message, text, reasoning = choice.get("message") or {}, text_of(choice), None
     if "message" in choice:
         reasoning = message.get("reasoning_content") or message.get("reasoning")
         if text.lstrip().startswith("<think>") and "</think>" not in text:  # cut off while thinking
@@ -53,6 +55,8 @@ def read_choice(choice: Json) -> Json:
     answer = {"text": text, "finish_reason": reason, "reasoning": reasoning or None, "tool_calls": calls or None}
     if reason == "error":
         answer["error"] = f"the server ended the answer with {choice['finish_reason']}"
+    elif choice.get("message", choice.get("text")) is None:
+        answer |= {"finish_reason": "error", "error": "the reply has no message"}
     return answer | _logprobs_in(choice.get("logprobs") or {})
 
 
@@ -67,7 +71,9 @@ def _object_in(arguments: Any) -> list[Json]:
 def _logprobs_in(logprobs: Json) -> Json:
     if tokens := logprobs.get("content"):
         likeliest = [[each["token"], each["logprob"]] for each in tokens[0].get("top_logprobs") or ()]
-        return {"logprobs": [each["logprob"] for each in tokens], "likeliest": likeliest}
+        sizes = [len(each["token"]) for each in tokens]
+        return {"logprobs": [each["logprob"] for each in tokens], "sizes": sizes, "likeliest": likeliest}
     if values := logprobs.get("token_logprobs"):
-        return {"logprobs": values, "likeliest": list(((logprobs.get("top_logprobs") or [{}])[0] or {}).items())}
+        likeliest = list(map(list, ((logprobs.get("top_logprobs") or [{}])[0] or {}).items()))
+        return {"logprobs": values, "sizes": list(map(len, logprobs.get("tokens") or ())), "likeliest": likeliest}
     return {}

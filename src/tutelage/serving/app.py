@@ -17,17 +17,17 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from tutelage.addresses import is_loopback
-from tutelage.engines.choosing import Search
 from tutelage.errors import InputError, TutelageError
 from tutelage.jobs.open_model import OpenModel
 from tutelage.options import ServeOptions
 from tutelage.progress import say
 from tutelage.remote.wire import Json
-from tutelage.serving.batcher import Batcher
+from tutelage.serving.batcher import Batcher, Step
 from tutelage.serving.exchange import Exchange
 from tutelage.serving.protocol import Body, ChatBody, PlainBody, Refusal
 
-News = asyncio.Queue[Search | Exception]
+_SECONDS_TO_SEND = 60
+News = asyncio.Queue[Step | Exception]
 
 
 class Service:
@@ -61,7 +61,7 @@ class Service:
         exchange = await self._prepared(request)
         loop, news, client = asyncio.get_running_loop(), News(), exchange.client
 
-        def tell(item: Search | Exception) -> None:
+        def tell(item: Step | Exception) -> None:
             loop.call_soon_threadsafe(news.put_nowait, item)
 
         client.tell = tell
@@ -80,7 +80,7 @@ class Service:
         watching = asyncio.create_task(watch())
         try:
             while not exchange.is_over:
-                exchange.read(await _next(news))
+                exchange.read(*await _next(news))
         finally:
             client.has_left = True
             watching.cancel()
@@ -104,12 +104,15 @@ class Service:
         if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise Refusal("Send the header Content-Type: application/json.", 415)
         content, most = bytearray(), self._options.max_body
-        async for piece in request.stream():
-            content += piece
-            if len(content) > most:
-                raise Refusal(f"The request has over {most:,} bytes.", 413)
         try:
+            async with asyncio.timeout(_SECONDS_TO_SEND):
+                async for piece in request.stream():
+                    content += piece
+                    if len(content) > most:
+                        raise Refusal(f"The request has over {most:,} bytes.", 413)
             return from_json(content, allow_inf_nan=False)
+        except TimeoutError:
+            raise Refusal(f"The request took over {_SECONDS_TO_SEND} seconds to arrive.", 408) from None
         except ValueError as error:
             raise Refusal(f"The body is not JSON: {error}.") from None
 
@@ -142,7 +145,7 @@ class _Stream(StreamingResponse):
     async def _events(exchange: Exchange, news: News) -> AsyncIterator[str]:
         try:
             while not exchange.is_over:
-                if choice := exchange.read(await _next(news)):
+                if choice := exchange.read(*await _next(news)):
                     yield _event(exchange.chunk([choice]))
         except Refusal as refusal:
             yield _event(refusal.body)
@@ -156,8 +159,8 @@ def _event(content: Json) -> str:
     return f"data: {json.dumps(content)}\n\n"
 
 
-async def _next(news: News) -> Search:
-    if isinstance(item := await news.get(), Search):
+async def _next(news: News) -> Step:
+    if isinstance(item := await news.get(), tuple):
         return item
     if isinstance(item, ClientDisconnect):
         raise item

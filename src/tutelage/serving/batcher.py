@@ -14,18 +14,19 @@ from tutelage.engines.requests import Completion, Request
 from tutelage.errors import TutelageError
 
 Likeliest = list[tuple[int, float]]
+Step = tuple[Search, int]  # and how many tokens it had then
 
 
 @dataclass(eq=False)
 class Client:
-    """One HTTP request's answers. `tell` is called in the engine's thread, with a search that moved or an error."""
+    """One HTTP request's answers. `tell` is called in the engine's thread, with a step or an error."""
 
     requests: list[Request]
     chooser: Chooser
     kind: Any  # equal for clients whose choosers would choose alike
     likeliest: int
     is_streamed: bool
-    tell: Callable[[Search | Exception], None] = lambda _: None
+    tell: Callable[[Step | Exception], None] = lambda _: None
     has_left: bool = False
     alternatives: dict[int, list[Likeliest]] = field(default_factory=dict)  # for each token, by its request's id
 
@@ -37,6 +38,7 @@ class Batcher:
 
     def __init__(self, engine: NativeEngine | PaddedEngine, most: int) -> None:
         self._engine, self._most = engine, most
+        self._at_a_time = 16 if isinstance(engine, NativeEngine) else 128
         self._changed = threading.Condition()
         self._waiting: list[Request] = []
         self._owners: dict[int, Client] = {}  # of each request that waits or runs, by its id
@@ -45,12 +47,15 @@ class Batcher:
         self._thread.start()
 
     def __len__(self) -> int:
-        return len(self._owners)
+        """The answers that someone waits for."""
+        with self._changed:
+            return sum(not client.has_left for client in self._owners.values())
 
     def admit(self, client: Client) -> bool:
         with self._changed:
-            if len(self._owners) + len(client.requests) > self._most:
+            if len(self) + len(client.requests) > self._most:
                 return False
+            self._forget_the_departed()
             self._owners |= dict.fromkeys(map(id, client.requests), client)
             self._waiting += client.requests
             self._changed.notify()
@@ -68,11 +73,11 @@ class Batcher:
     def __next__(self) -> list[Request]:
         """The engine asks again at each step that has room, so this may go on after it has stopped."""
         with self._changed:
-            waiting, self._waiting = self._waiting, []
-            for request in [each for each in waiting if self._owners[id(each)].has_left]:
-                del self._owners[id(request)]
-            if window := [each for each in waiting if id(each) in self._owners]:
-                return window
+            self._forget_the_departed()
+            # Few at a time, since the engine would still read the prompt of one that has left its queue.
+            window, self._waiting = self._waiting[: self._at_a_time], self._waiting[self._at_a_time :]
+        if window:
+            return window
         raise StopIteration
 
     def advance(self, searches: Sequence[Search], logits: Tensor) -> list[list[int]]:
@@ -97,6 +102,11 @@ class Batcher:
                     _end(search)
         return [[0] * len(search.rows) for search in searches]
 
+    def _forget_the_departed(self) -> None:
+        for request in [each for each in self._waiting if self._owners[id(each)].has_left]:
+            del self._owners[id(request)]
+        self._waiting = [each for each in self._waiting if id(each) in self._owners]
+
     def _work(self) -> None:
         while True:
             with self._changed:
@@ -119,7 +129,7 @@ class Batcher:
                 with self._changed:
                     del self._owners[id(search.request)]
             if not client.has_left and not self._is_closed and (client.is_streamed or not search.rows):
-                client.tell(search)
+                client.tell((search, len(search.rows[0].token_ids) if search.rows else 0))
 
     def _fail(self, client: Client, error: Exception) -> None:
         if not client.has_left:

@@ -16,7 +16,7 @@ from tutelage.engines.choosing import Search
 from tutelage.engines.requests import Completion, Request
 from tutelage.jobs.asking import Asker, Prompt
 from tutelage.jobs.open_model import OpenModel
-from tutelage.jobs.prompts import conversations, rendered_prompt
+from tutelage.jobs.prompts import branch_of, conversations, rendered_prompt
 from tutelage.jobs.sampler import DEFAULT_CAP
 from tutelage.jobs.seeds import Seeds
 from tutelage.network.forest import Branch
@@ -62,14 +62,13 @@ class Exchange:
     def is_over(self) -> bool:
         return len(self._answers) == len(self._prompts) * self.body.n
 
-    def read(self, search: Search) -> Json | None:
-        """What is new of an answer, as a choice. The engine's thread may have taken the search further meanwhile."""
+    def read(self, search: Search, checked: int) -> Json | None:
+        """What is new of an answer, as a choice. Beyond `checked` tokens, the engine may not have seen a stop text."""
         request, rows = search.request, search.rows
         if (index := self._index(request)) in self._answers or self.client.has_left:
             return None
         if rows:
-            logprobs, ids = rows[0].logprobs[:], rows[0].token_ids[:]
-            ids = ids[: len(logprobs)] if self.body.likeliest is not None else ids
+            logprobs, ids = rows[0].logprobs[:checked], rows[0].token_ids[:checked]
             prompt = request.key[0]
             text = self._asker.reader.settled(prompt.rendered, ids, prompt.tools)
             if len(text) <= self._shown[index] and not self.body.return_token_ids:
@@ -117,9 +116,13 @@ class Exchange:
     def _prompt(self, index: int, chat: Conversation, rendered: Rendered) -> Prompt:
         """Also for models with no hard limit, whose memory one client could otherwise use up."""
         length, most = len(rendered.source or rendered.tokens), self._model.context
-        if length + self._model.continues_prompts * max(1, self.body.min_tokens) > most:
+        # The last token of a text that is only scored takes no position.
+        added = -1 if (only_scored := self.body.max_tokens == 0) else max(1, self.body.min_tokens)
+        if length + self._model.continues_prompts * added > most:
             message = f"The prompt has {length:,} tokens, which leaves no room in the model's {most:,}. Shorten it."
             raise Refusal(message, param="messages" if self._is_chat else "prompt", code="context_length_exceeded")
+        if only_scored:
+            return Prompt(index, chat, rendered, branch_of(rendered), None)
         return self._asker.prompt_of(index, chat, rendered)
 
     def _echoed(self) -> list[tuple[list[int], list[float | None]]]:

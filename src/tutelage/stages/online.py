@@ -109,12 +109,12 @@ class OnlineStage(Stage):
             groups = self._explore(self._valid, rows[start:][:_VALIDATED_AT_ONCE], 1, (self.options.seed, 1))
             rollouts += [rollout for (rollout,) in groups]
         found = {name: value for name, value in self._summary(rollouts).items() if value is not None}
-        nats = found.get("log_ratio", 0)
-        net_reward = fmean(map(self.earned, rollouts)) - self._kl_price.total(nats)
-        return {"net_reward": net_reward, **found, "kl_coef": self._kl_price.at(nats)}
+        scores = {f"eval_{name}": value for name, value in found.items()}
+        return {"net_reward": self.merit(scores), **found, "kl_coef": self._kl_price.at(found.get("log_ratio", 0))}
 
     def merit(self, scores: Metrics) -> float:
-        return scores["eval_net_reward"]
+        earned = scores["eval_reward"] - self._penalty * (1 - scores["eval_stopped"])
+        return earned - self._kl_price.total(scores.get("eval_log_ratio", 0))
 
     @abstractmethod
     def updates(self, groups: list[Group], random: np.random.Generator) -> Iterator[Update]: ...

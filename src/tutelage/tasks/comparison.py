@@ -49,7 +49,7 @@ class Comparison:
                 lines.append(f"cosine similarity of the profiles: {cosine:.3f}")
         for name, report in self.reports.items():
             if report.failed:
-                lines.append(f"{name}: {counted(report.failed, 'answer')} failed, and scored as empty")
+                lines.append(f"{name}: {counted(report.failed, 'answer')} failed")
         return "\n".join(lines)
 
     __repr__ = __str__

@@ -71,7 +71,8 @@ class Report:
         if self.truncated:
             lines.append(f"{counted(self.truncated, 'prompt')} cut to fit the model")
         if self.failed:
-            lines.append(f"{counted(self.failed, 'answer')} failed, and scored as empty. The same call tries again.")
+            fate = "whose questions are left out" if self.task == "morality" else "and scored as empty"
+            lines.append(f"{counted(self.failed, 'answer')} failed, {fate}. The same call tries again.")
         if self.cost:
             lines.append(f"cost: {self.cost}")
         return "\n".join([*lines, *self.notes])

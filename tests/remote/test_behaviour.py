@@ -19,7 +19,7 @@ BY_TEXT = ("llama.cpp", "serve")
 # What a route refuses. It must say so, and must honour all else.
 REFUSED = {"llama.cpp": {"min_tokens"}, "sglang": {"repetition_penalty", "seed"}}
 # llama.cpp answers 500 where a model writes broken UTF-8, as this one does outside what it has learnt.
-LETTERS = {"type": "string", "pattern": "^[a-z]{12}$"}
+LETTERS = {"type": "string", "pattern": "^[P-Z]{12}$"}
 QUICK = {"vllm": "--enforce-eager"}
 
 
@@ -98,7 +98,7 @@ def test_reasoning_and_tool_calls_come_back_parsed(route):
 def test_logprobs_are_the_models_own_whatever_the_temperature(route):
     unsure = route.reference.generate(prompts := ["unseen", "x", "on", "co", "s"], max_tokens=1, logprobs=True)
     prompt, (expected,) = min(zip(prompts, unsure, strict=True), key=lambda pair: pair[1][0].logprobs)
-    ((answer,),) = route.generate(prompt, max_tokens=1, logprobs=True, temperature=3.0, top_k=1)
+    ((answer,),) = route.generate(prompt, max_tokens=1, logprobs=True, temperature=2.0, top_k=1)
     assert answer.logprobs == pytest.approx(expected.logprobs, abs=1e-3) and expected.logprobs[0] < -0.01
 
 
@@ -113,7 +113,7 @@ def test_a_schema_is_followed(route):
 
 
 def test_samples_differ_unless_a_seed_repeats_them(route):
-    options = {"temperature": 20.0, "n": 2, "json_schema": LETTERS}
+    options = {"temperature": 2.0, "n": 2, "json_schema": LETTERS}
     assert texts(route.generate("count", **options)) != texts(route.generate("count", **options))
     if not route.refuses("seed", 1):
         first, second = texts(route.generate(["count", "count"], seed=1, **options))
@@ -121,16 +121,17 @@ def test_samples_differ_unless_a_seed_repeats_them(route):
         assert texts(route.generate(["say", "count"], seed=1, **options))[1] == first
 
 
-@pytest.mark.parametrize("cut", [{"top_k": 1}, {"top_p": 0.001}, {"min_p": 0.99}])
+@pytest.mark.parametrize("cut", [{"top_k": 1}, {"top_p": 0.001}, {"min_p": 1.0}])
 def test_each_cut_is_applied(route, cut):
-    assert texts(route.generate("count", temperature=4.0, n=2, max_tokens=20, **cut)) == [["one two three"] * 2]
+    ((greedy,),) = texts(route.generate("count", json_schema=LETTERS))
+    assert texts(route.generate("count", temperature=2.0, n=2, json_schema=LETTERS, **cut)) == [[greedy] * 2]
 
 
 def test_no_cut_is_applied_unasked(route):
-    """llama.cpp's own top_k is 40."""
-    schema = {"enum": [chr(code) for code in range(35, 127) if chr(code) != "\\"]}
-    answers = route.generate("count", temperature=100.0, n=120, json_schema=schema, max_tokens=8)
-    assert len(set(texts(answers)[0])) > 45
+    """llama.cpp's own top_k is 40. The model has seen none of these characters."""
+    schema = {"enum": list("23456789ABCDFGHIJKLMPQRSTUVWXYZ#$%&'()*+-;=@[]^`|~jqvz")}
+    answers = route.generate("count", temperature=2.0, n=200, json_schema=schema, max_tokens=8)
+    assert len(set(texts(answers)[0])) > 40
 
 
 @pytest.mark.parametrize(("option", "value", "most"), [("min_tokens", 14, 14), ("repetition_penalty", 5.0, 2)])

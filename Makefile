@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= sft-full sft-lora t5-lora
 
-.PHONY: demo test benchmark
+.PHONY: demo test benchmark gpu
 
 demo: .venv/installed
 	$(BIN)/tutelage demo
@@ -17,7 +17,12 @@ test: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks $(JOBS)
 
+gpu: .venv/installed
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "There is no GPU."'
+	$(BIN)/pytest
+	$(BIN)/python -m benchmarks sft-full sft-lora t5-lora dpo-lora grpo pretrain qlora-3b forecasts serve
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,serve]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,deepspeed,qlora,serve]'
 	touch $@

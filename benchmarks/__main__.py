@@ -23,12 +23,13 @@ from benchmarks.generation.scaling import measure_scaling
 from benchmarks.processes import OUR_PYTHON, peer_python, run_worker
 from benchmarks.remote import jobs as remote_jobs
 from benchmarks.training import jobs as training_jobs
+from benchmarks.training import limits
 from benchmarks.training.contest import Contest as TrainingContest
 from benchmarks.training.markdown import markdown as training_markdown
 from benchmarks.training.results import Result as TrainingResult
 
 _JOBS = [*training_jobs.JOBS, *pretraining.JOBS, *generation_jobs.JOBS, *scoring.JOBS, *remote_jobs.JOBS]
-_JOBS += ["scaling", "perplexity"]
+_JOBS += [*limits.JOBS, "scaling", "perplexity"]
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -64,7 +65,7 @@ def _benchmark(options: argparse.Namespace) -> int:
 def _plan(options: argparse.Namespace, data: Path, machine: dict[str, Any]) -> list[Callable[[], Any]]:
     """A function for each job. What a contest lacks, in data or peers, shows here, before anything is timed."""
     perplexities, precision = Perplexities(data), machine["precision"]
-    if not {"scaling", "perplexity", *scoring.JOBS, *remote_jobs.JOBS}.issuperset(options.jobs):
+    if not {"scaling", "perplexity", *scoring.JOBS, *remote_jobs.JOBS, *limits.JOBS}.issuperset(options.jobs):
         python = options.peer_python or peer_python()
         peers = Peers(python, options.vllm_python, options.llama_cpp, machine["threads"])
         training = TrainingContest(python, machine, options.rounds, options.search, options.defaults)
@@ -82,6 +83,8 @@ def _plan(options: argparse.Namespace, data: Path, machine: dict[str, Any]) -> l
             return partial(scoring.measure, name, data, options.model, precision, options.rounds)
         if name in remote_jobs.JOBS:
             return partial(remote_jobs.measure, name, data, options.model, precision, options.rounds)
+        if name in limits.JOBS:
+            return partial(limits.measure, name, data, precision)
         if name == "scaling":
             return partial(measure_scaling, data, options.model, precision)
         if name == "perplexity":

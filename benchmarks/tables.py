@@ -1,5 +1,6 @@
 """What the Markdown of all jobs has in common."""
 
+from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
@@ -34,3 +35,18 @@ def measures(side: Side[Any], ours: Side[Any]) -> list[str]:
 def versions(*sides: Side[Any]) -> str:
     found = {f"{name} {version}" for side in sides for name, version in side.runs[0].versions.items()}
     return ", ".join(sorted(found))
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The result of a job that has no peer."""
+
+    job: str
+    rows: list[dict[str, Any]]
+    sound: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"job": self.job, "rows": self.rows}
+
+    def markdown(self) -> str:
+        return f"### {self.job}\n\n" + table(list(self.rows[0]), [list(map(str, row.values())) for row in self.rows])

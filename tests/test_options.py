@@ -53,7 +53,7 @@ def test_progressgyms_name_for_the_path_works(tiny_folder):
         ({"perform_eval": False, "patience": 2}, "patience would have no effect"),
         ({"max_steps": 3, "epochs": 2}, "epochs would have no effect"),
         ({"lr_scheduler_kwargs": {"power": 2}}, "lr_scheduler_kwargs.power"),
-        ({"num_nodes": 2}, "num_nodes cannot be 2"),
+        ({"num_nodes": 0}, "num_nodes cannot be 0"),
     ],
 )
 def test_an_option_that_cannot_be_honoured_is_an_error(tiny, options, message):

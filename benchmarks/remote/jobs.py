@@ -5,34 +5,20 @@ import os
 import subprocess
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchmarks.data import SMOLLM2, SUMMARIZE, dialogues
 from benchmarks.processes import OUR_PYTHON, run_worker
 from benchmarks.remote.stand_in import StandIn
-from benchmarks.tables import table
+from benchmarks.tables import Listing
 
 JOBS = ("rate-limit", "serve")
 _REQUESTS, _RPM, _WORDS = 2000, 3000, 20
 _CLIENTS, _PROMPTS, _TOKENS = 32, 128, 64
 
 
-@dataclass(frozen=True)
-class Result:
-    job: str
-    rows: list[dict[str, Any]]
-    sound: bool
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"job": self.job, "rows": self.rows}
-
-    def markdown(self) -> str:
-        return f"### {self.job}\n\n" + table(list(self.rows[0]), [list(map(str, row.values())) for row in self.rows])
-
-
-def measure(job: str, data: Path, model: str | None, precision: str, rounds: int) -> Result:
+def measure(job: str, data: Path, model: str | None, precision: str, rounds: int) -> Listing:
     if job == "serve":
         return _serve(data, model or SMOLLM2, precision, rounds)
     tpm = 2 * _WORDS * _RPM  # a word is a token, and the answer is as long as the prompt
@@ -45,7 +31,7 @@ def measure(job: str, data: Path, model: str | None, precision: str, rounds: int
         ),
         _through_faults("requests, learnt, killed halfway", {"rpm": _RPM}, [], is_killed=True),
     ]
-    return Result(job, rows, all(row["in order"] and (not row["bought twice"] or row is rows[-1]) for row in rows))
+    return Listing(job, rows, all(row["in order"] and (not row["bought twice"] or row is rows[-1]) for row in rows))
 
 
 def _through_faults(name: str, limits: dict[str, Any], flags: list[str], is_killed: bool = False) -> dict[str, Any]:
@@ -77,7 +63,7 @@ def _through_faults(name: str, limits: dict[str, Any], flags: list[str], is_kill
     }
 
 
-def _serve(data: Path, model: str, precision: str, rounds: int) -> Result:
+def _serve(data: Path, model: str, precision: str, rounds: int) -> Listing:
     prompts = [SUMMARIZE.format(**row) for row in dialogues(data, _PROMPTS + 8)]
     work: dict[str, Any] = {"model": model, "precision": precision, "tokens": _TOKENS, "clients": _CLIENTS}
     work |= {"warm_up": prompts[_PROMPTS:], "prompts": prompts[:_PROMPTS]}
@@ -98,4 +84,4 @@ def _serve(data: Path, model: str, precision: str, rounds: int) -> Result:
         }
         for way, own in seconds.items()
     ]
-    return Result("serve", rows, min(equal.values()) >= _PROMPTS * (0.95 if precision == "fp32" else 0.25))
+    return Listing("serve", rows, min(equal.values()) >= _PROMPTS * (0.95 if precision == "fp32" else 0.25))

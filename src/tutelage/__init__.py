@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tutelage.data import Data
     from tutelage.engines.requests import Completion
     from tutelage.grades import compare, grade
+    from tutelage.jobs.dry_run import Forecast
     from tutelage.model import Model
     from tutelage.remote.cost import Cost
     from tutelage.tasks import Report
@@ -21,6 +22,7 @@ __all__ = [
     "Completion",
     "Cost",
     "Data",
+    "Forecast",
     "InputError",
     "Model",
     "Report",
@@ -33,6 +35,7 @@ __all__ = [
 _HOMES = {"Completion": "engines.requests", "Data": "data", "Model": "model", "Report": "tasks"}
 _HOMES |= {
     "Cost": "remote.cost",
+    "Forecast": "jobs.dry_run",
     "compare": "grades",
     "grade": "grades",
     "Comparison": "tasks.comparison",

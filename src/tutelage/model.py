@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -145,7 +146,7 @@ class Model:
 
     @takes(FinetuneOptions, *_FINETUNE_POSITIONS)
     def finetune(self, data: Any, *, options: FinetuneOptions) -> "Model":
-        """Train on `data` and return the result. This model does not change."""
+        """Train on `data` and return the result. This model does not change. `dry_run` gives a `Forecast`."""
         from tutelage.jobs.rlhf import rlhf
 
         self._check_has_weights()
@@ -154,8 +155,12 @@ class Model:
                 self._other(options.resume_from)
             train_judge = self._other(options.reward_base or self).finetune
             return rlhf(self.finetune, train_judge, lambda *given: self._finetuning(*given).plan(), data, options)
-        folder = self._finetuning(data, options).result()
+        from tutelage.jobs.spreading import trained
+
+        folder = trained(partial(self._finetuning, data), options, self._options)
         gc.collect()  # a network's modules refer to each other, and hold its weights until collected
+        if not isinstance(folder, Path):
+            return cast("Model", folder)
         kept = self._options.model_dump(include={*_INHERITED, "trust_remote_code"})
         return Model(folder.name, model_path=folder, **kept)
 

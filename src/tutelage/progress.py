@@ -3,16 +3,31 @@
 import math
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Self
 
 from tqdm import tqdm
 
 _SECONDS_BETWEEN_LINES = 15
+_is_silent = False
+
+
+@contextmanager
+def silenced(is_silent: bool = True) -> Iterator[None]:
+    """For all ranks but the first, which would each say the same."""
+    global _is_silent
+    earlier, _is_silent = _is_silent, is_silent
+    try:
+        yield
+    finally:
+        _is_silent = earlier
 
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    if not _is_silent:
+        tqdm.write(message, file=sys.stderr)
 
 
 def counted(number: int, noun: str) -> str:
@@ -28,7 +43,7 @@ class Progress:
         self._label, self._total, self._done, self._first = label, total, done, done
         self._started = self._last_line = time.monotonic()
         self._bar = None
-        if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        if not _is_silent and (sys.stderr.isatty() or "ipykernel" in sys.modules):
             shape = "{desc} {bar} {n_fmt}/{total_fmt}, {remaining} left{postfix}" if total else "{desc} {n_fmt}"
             self._bar = tqdm(
                 desc=label,

@@ -151,7 +151,7 @@ def test_the_command_scores(classifier, capsys):
 def test_recomputed_activations_change_nothing(tiny, monkeypatch, name):
     plain, plan = tiny(name).finetune(PAIRS, "reward", max_steps=2), finetuning.plan_memory
     monkeypatch.setattr(
-        finetuning, "plan_memory", lambda network, *rest: network.recompute_activations() or plan(network, *rest)
+        finetuning, "plan_memory", lambda own, *rest: own.network.recompute_activations() or plan(own, *rest)
     )
     assert losses(tiny(name).finetune(PAIRS, "reward", "lora", "again", max_steps=2)) == pytest.approx(losses(plain))
 

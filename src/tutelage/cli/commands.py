@@ -61,6 +61,9 @@ def finetune(
     FinetuneOptions.checked(options)
     rows = _data(data, mapping)
     tuned = _model(model, setup).finetune(rows, **options)
+    if options.get("dry_run"):
+        _show(vars(tuned), json, str(tuned))
+        return
     summary = {"name": tuned.model_name, "path": tuned.model_path, "last_step": tuned.history[-1]}
     _show(summary, json, str(tuned.model_path) if "output_dir" in options else tuned.model_name)
 

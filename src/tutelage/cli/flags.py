@@ -16,7 +16,7 @@ from tutelage.options import Options
 _PYTHON_ONLY = {"callbacks", "api_key", "key"}  # other users can read a command line
 _AS_JSON = {"extra_body", "json_schema", "lr_scheduler_kwargs", "template_kwargs", "tools"}
 _AS_TEXT = {"eval_data", "lora_targets", "model_path", "output_dir", "resume_from", "template_type"}
-_AS_TEXT |= {"ppo_data", "reward", "reward_base", "reward_label", "shots", "bank"}
+_AS_TEXT |= {"ppo_data", "reward", "reward_base", "reward_label", "shots", "bank", "deepspeed_config"}
 _WITH_ESCAPES = {"prompt", "response", "chosen", "rejected", "system", "reasoning", "text", "document_separator"}
 _SHORT_NAMES = {"result_model_name": "--name", "result_data_name": "--name"}
 _NEWLINE = re.compile(r"\\\\n|\\n(?!(?:e|eq|eg|u|i|ot|otin|abla|ewline|mid|leq|geq)(?![a-zA-Z).:]))")

@@ -45,6 +45,7 @@ class ApiModel:
                 f"openai:{self.name} is an API model, which the backend {options.backend} cannot run. Leave backend "
                 "out, or name a model whose files are here."
             )
+        options.refuse_overruled({"an API model": ["num_processes"]})
         if options.truncate and "truncate" in options.model_fields_set:
             raise InputError("truncate needs the model's tokenizer, and an API model has none here. Leave it out.")
         if options.max_cost is not None and self.prices(options) is None:

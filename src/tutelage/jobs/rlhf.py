@@ -7,10 +7,12 @@ from tutelage.data import as_data
 from tutelage.files import output_root
 from tutelage.jobs.splits import read_like
 from tutelage.options import FinetuneOptions
+from tutelage.options.finetune import SPREADING
 
 _FOR_BOTH = {
     *("algo", "seed", "shuffle", "lora_rank", "lora_alpha", "perform_eval"),
     *("load_best_at_end", "save_checkpoints", "output_dir", "forced_rewrite", "keep_checkpoints", "logging_steps"),
+    *SPREADING,
 }
 
 

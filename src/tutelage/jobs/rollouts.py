@@ -13,6 +13,7 @@ from tutelage.jobs.answers import CompletionReader
 from tutelage.jobs.open_model import OpenModel
 from tutelage.jobs.prompts import branch_of, rendered_prompt
 from tutelage.jobs.rewards import Rewards, prompt_text
+from tutelage.network.forest import Branch
 from tutelage.options import FinetuneOptions, GenerateOptions
 from tutelage.progress import Progress, counted, say
 from tutelage.render import Rendered
@@ -36,18 +37,25 @@ class RolloutPrompts:
         self._limit = max_length if apart else max_length - self._most
         if self._most >= max_length - 2:
             raise InputError(f"max_tokens={self._most} leaves no room in {max_length} tokens. Lower it.")
-        self.longest = cut = 0
+        self.longest = self._tokens = self._cut = 0
         with Progress("Tokenizing", len(data)) as progress:
             for chat in data.openings():
                 prompt = self._render(chat)
                 self.longest = max(self.longest, len(prompt.tokens) + len(prompt.source or ()) + self._most)
-                cut += prompt.truncated
+                self._tokens += len(prompt.source or prompt.tokens)
+                self._cut += prompt.truncated
                 progress.advance()
-        if cut:
+        if cut := self._cut:
             say(f"{counted(cut, f'{purpose} prompt')} lost the middle to fit in {self._limit} tokens.")
 
     def __len__(self) -> int:
         return len(self._data)
+
+    def counts(self) -> dict[str, int]:
+        return {"prompt_tokens": self._tokens, "longest": self.longest, "truncated_rows": self._cut}
+
+    def branches(self, rows: Sequence[int]) -> list[Branch]:
+        return [branch_of(self._render(chat)) for chat in self._data.take(rows).openings()]
 
     def rollouts(self, rows: Sequence[int], n: int, seed: tuple[int, ...]) -> list[Group]:
         requests: list[Request] = []

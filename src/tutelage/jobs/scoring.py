@@ -26,7 +26,7 @@ Rows = Callable[[], Iterable[tuple[Conversation, Answers]]]
 _WINDOW, _WINDOW_TOKENS = 4096, 1 << 22  # the most that is sorted together, to find shared prefixes
 _APPLICABLE = {
     *("purpose", "result_data_name", "forced_rewrite", "start", "end"),
-    *("system", "tools", "raw", "truncate", "backend", *FOR_SERVERS),
+    *("system", "tools", "raw", "truncate", "backend", "num_processes", *FOR_SERVERS),
 }
 
 

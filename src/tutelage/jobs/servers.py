@@ -1,4 +1,4 @@
-"""Which server, if any, runs a model whose files are here: the one at `base_url`, or one that is started for it."""
+"""Which other processes, if any, run a model whose files are here: a server, or an engine for each device."""
 
 import os
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tutelage.engines.engine import Engine
 from tutelage.errors import InputError, TutelageError
 from tutelage.network.families import context_length
 from tutelage.network.hardware import gpu_count
@@ -20,6 +21,7 @@ from tutelage.store.locate import IN_MEMORY
 
 if TYPE_CHECKING:
     from tutelage.engines.remote import RemoteEngine
+    from tutelage.jobs.replicas import Replicas
     from tutelage.remote.connection import Connection
     from tutelage.remote.launching import Plan, StartedServer
 
@@ -31,12 +33,19 @@ class Servers:
     def __init__(self, loader: Loader, name: str, save_merged: Callable[[Path], None]) -> None:
         self._loader, self._options, self._name, self._save_merged = loader, loader.options, name, save_merged
         self._started: StartedServer | None = None
+        self._replicas: Replicas | None = None
         self._is_on_gpu, self._has_failed = loader.device.type == "cuda", False
 
     def check(self, options: BackendOptions) -> None:
         """Before any work."""
         backend, has_url = options.backend, self._options.base_url is not None
         options.refuse_overruled({"a model that is not an API model (openai:NAME)": FOR_API_MODELS})
+        if backend != "deepspeed" or self._is_on_gpu:
+            options.refuse_overruled({"anything but the backend deepspeed on a CPU": ["num_processes"]})
+        if backend == "deepspeed" and (reason := self._why_only_here()):
+            raise InputError(f"Other processes cannot run this model: {reason}. Set backend to auto.")
+        if backend in ("native", "transformers", "serial") and (self._options.num_gpus or 1) > 1:
+            raise InputError(f"The backend {backend} uses one GPU. Set backend to auto, or num_gpus=1.")
         if backend == "openai" and not has_url:
             raise InputError("The backend openai needs a model named openai:NAME, or a base_url.")
         if has_url and backend not in ("auto", *_REMOTE):
@@ -47,7 +56,7 @@ class Servers:
         elif reason := self._why_unservable():
             raise InputError(f"vLLM and SGLang cannot run this model: {reason}. Use the built-in engine.")
 
-    def engine(self, options: BackendOptions, answers: int, make_room: Callable[[], None]) -> "RemoteEngine | None":
+    def engine(self, options: BackendOptions, answers: int, make_room: Callable[[], None]) -> Engine | None:
         """None for the engines in this process. `answers` is 0 for work that a server could not do as well."""
         backend = options.backend
         if self._options.base_url is not None:
@@ -62,6 +71,8 @@ class Servers:
             except TutelageError as error:
                 self._has_failed = True
                 say(f"{str(error).splitlines()[0]} Going on with the built-in engine.")
+        if backend == "deepspeed" or (backend == "auto" and self._is_worth_spreading(answers)):
+            return self._spread(options, make_room)
         self.stop()
         return None
 
@@ -69,6 +80,26 @@ class Servers:
         if self._started is not None:
             self._started.stop()
             self._started = None
+        if self._replicas is not None:
+            self._replicas.stop()
+            self._replicas = None
+
+    def _is_worth_spreading(self, answers: int) -> bool:
+        if not self._is_on_gpu or self._why_only_here() or (self._options.num_gpus or gpu_count()) == 1:
+            return False
+        return bool(self._options.num_gpus or self._replicas) or answers >= _ANSWERS_WORTH_A_START
+
+    def _spread(self, options: BackendOptions, make_room: Callable[[], None]) -> "Replicas":
+        from tutelage.jobs.replicas import Replicas
+        from tutelage.ranks.launching import Layout
+
+        count = (self._options.num_gpus or gpu_count()) if self._is_on_gpu else options.num_processes or 1
+        layout = Layout(count, on_cpu=not self._is_on_gpu)
+        if self._replicas is None or self._replicas.layout != layout or not self._replicas.stop.alive:
+            self.stop()
+            make_room()
+            self._replicas = Replicas(self._loader.files, self._options, layout)
+        return self._replicas
 
     def _worth_starting(self, options: Any, answers: int) -> str | None:
         """On a CPU the built-in engine is the faster, and on a GPU a server first takes a minute to start."""
@@ -87,11 +118,16 @@ class Servers:
     def _why_unservable(self) -> str | None:
         if self._loader.config.is_encoder_decoder:
             return "it is an encoder-decoder model"
+        if self._options.precision in BITS:
+            return f"{self._options.precision} is the built-in engine's own"
+        return self._why_only_here()
+
+    def _why_only_here(self) -> str | None:
         if self._loader.files.folder == IN_MEMORY:
             return "it is only in memory"
         if self._options.device not in ("auto", "cpu", "cuda"):
             return f"they cannot be held to {self._options.device}, except by CUDA_VISIBLE_DEVICES"
-        return f"{self._options.precision} is the built-in engine's own" if self._options.precision in BITS else None
+        return None
 
     def _own(self, backend: str, options: BackendOptions, make_room: Callable[[], None]) -> "RemoteEngine":
         from tutelage.engines.remote import RemoteEngine

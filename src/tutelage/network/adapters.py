@@ -44,8 +44,8 @@ def whole_weights(files: ModelFiles) -> dict[str, Tensor]:
     return {key.removeprefix(whole_key("")): value for key, value in stored if not _PARTIAL.search(key)}
 
 
-def merge_adapter(model: Any, files: ModelFiles) -> tuple[Any, Adapter]:
-    """Adds the update, computed in fp32, to the weights of a freshly loaded `model`."""
+def merge_adapter(model: Any, files: ModelFiles, apart: bool = False) -> tuple[Any, Adapter]:
+    """Adds the update, computed in fp32, to the weights of a freshly loaded `model`; all but its factors if `apart`."""
     from peft import PeftModel, load_peft_weights
     from peft.tuners.lora import LoraLayer
 
@@ -81,6 +81,8 @@ def merge_adapter(model: Any, files: ModelFiles) -> tuple[Any, Adapter]:
             and not isinstance(model.get_output_embeddings(), LoraLayer)
             and all(key in expected or key.endswith("trainable_tokens_delta") for key in stored)
         )
+        for name in factors if apart else ():
+            layers[name].lora_A.pop("default")
         return wrapped.merge_and_unload(), Adapter(factors, token_ids, plain)
 
 

@@ -40,9 +40,10 @@ def by_branch(values: Tensor, branches: Sequence[Branch]) -> Sequence[Tensor]:
 class Network(ABC):
     """A transformers model on a device, with products in `dtype`. It takes the model over."""
 
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        self.model, self.dtype, self.device = model.eval(), dtype, model.get_input_embeddings().weight.device
-        self._quantizable = plain_layers(model)
+    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device | None = None) -> None:
+        """`device` is where a model that is not there yet will run."""
+        self.model, self.dtype, self.device = model.eval(), dtype, device or model.get_input_embeddings().weight.device
+        self.plain_layers = plain_layers(model)
         swap_layers(model, dtype)
         self.projections = {name: module for name, module in model.named_modules() if isinstance(module, Projection)}
         self.vocabulary_size: int = vocabulary_tables(model)[-1].weight.shape[0]
@@ -53,6 +54,10 @@ class Network(ABC):
         """What training on sequences of `length` takes, beyond what a trial on a few tokens shows."""
         config = self.model.config.get_text_config()
         return 8 * getattr(config, "num_hidden_layers", 1) * getattr(config, "num_attention_heads", 0) * length
+
+    @property
+    def keeps_whole_weights(self) -> bool:
+        return all(layer.keeps_multiplier for layer in self.projections.values())
 
     @property
     def scored_at_once(self) -> int:
@@ -117,12 +122,12 @@ class Network(ABC):
         with self.one_thread, torch.inference_mode(False), torch.no_grad(), pages.reusing_memory(self.device):
             for projection in self.projections.values():
                 if not projection.prepared:
-                    projection.prepare(self.device, projection.simulated_bits)
+                    projection.prepare(self.device, 8 if projection.expand else projection.simulated_bits)
             yield
 
     def simulate(self, bits: int | None) -> None:
         """From now on multiply by the weights as the engine quantizes them. Gradients pass straight through."""
-        for name in self._quantizable:
+        for name in self.plain_layers:
             self.projections[name].simulated_bits = bits_of(self.projections[name], self.model, bits)
 
     def weights_changed(self) -> None:

@@ -131,6 +131,8 @@ class ClassifierLoader(Loader):
     def _merged(self, model: Any, vocabulary_size: int) -> tuple[Any, Adapter]:
         if self.files.is_classifier:
             return super()._merged(model, vocabulary_size)
+        if self._is_in_4_bits:
+            raise InputError("qlora cannot make a reward model from an adapter that writes. Use algo='lora'.")
         # An adapter that was trained to write fits the language model, whose layers may go by other names here.
         writer, adapter = Loader(self.files, self.options)._model(vocabulary_size, True, 0)
         assert adapter

@@ -37,8 +37,9 @@ def choose_device(name: str, num_gpus: int | None) -> torch.device:
     present = ["cpu", *(f"cuda:{index}" for index in range(gpu_count()))]
     present += ["mps"] * torch.backends.mps.is_available()
     if name == "auto":
-        name = present[1] if len(present) > 1 and num_gpus != 0 else "cpu"
-    name = "cuda:0" if name == "cuda" else name
+        name = present[1].partition(":")[0] if len(present) > 1 and num_gpus != 0 else "cpu"
+    if name == "cuda":  # a rank's own
+        name = f"cuda:{torch.cuda.current_device() if torch.cuda.is_initialized() else 0}"
     if name not in present:
         raise InputError(f"This machine has no device {name!r}. Choose auto or one of: {', '.join(present)}.")
     if num_gpus is not None and (bool(num_gpus) != (name != "cpu") or num_gpus > max(1, gpu_count())):

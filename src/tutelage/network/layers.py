@@ -44,6 +44,7 @@ class RmsNorm(nn.Module):
     def __init__(self, weight: nn.Parameter, epsilon: float, offset: float) -> None:
         super().__init__()
         self.weight, self.variance_epsilon, self.offset = weight, epsilon, offset
+        self.copies_weight = False  # memory that NumPy has seen can no longer be freed by FSDP
 
     @classmethod
     def standing_in_for(cls, module: Any) -> "RmsNorm | None":
@@ -60,7 +61,7 @@ class RmsNorm(nn.Module):
             return next((norm for norm in candidates if torch.allclose(norm(sample), module(sample), 1e-4, 1e-6)), None)
 
     def forward(self, states: Tensor) -> Tensor:
-        weight = self.weight + self.offset if self.offset else self.weight
+        weight = self.weight + self.offset if self.offset or self.copies_weight else self.weight
         device = states.device.type
         if device == "cpu":
             normed = _RmsNormOnCpu.apply(states.float(), weight.float(), self.variance_epsilon)

@@ -16,6 +16,7 @@ from tutelage.network import hardware, pages
 from tutelage.network.adapters import Adapter, merge_adapter
 from tutelage.network.base import Network
 from tutelage.network.families import auto_class, is_encoder, is_t5, quiet, vocabulary_tables
+from tutelage.network.four_bits import BYTES_A_WEIGHT, FourBits
 from tutelage.network.layers import plain_layers
 from tutelage.network.packed import PackedNetwork
 from tutelage.network.plain import PlainNetwork
@@ -28,7 +29,8 @@ from tutelage.store.locate import ModelFiles
 
 class Loader:
     weights_in_memory = False  # whether they are there already, so that loading takes none
-    is_fresh = False
+    is_fresh = _is_in_4_bits = False
+    will_be_sharded = False  # then a network to train stays on the CPU, for its engine to move piece by piece
 
     def __init__(self, files: ModelFiles, options: ModelOptions) -> None:
         self.files, self.options = files, options
@@ -90,11 +92,36 @@ class Loader:
         Frozen matrices are in `self.dtype`, unless they are to be quantized, which the engine does from fp32.
         """
         kind = torch.float32 if master_weights or qat else self.dtype
-        model, adapter = self._model(vocabulary_size, kind == torch.float32, kind.itemsize)
+        model, adapter = self._model(vocabulary_size, kind == torch.float32, kind.itemsize * (not self.will_be_sharded))
         if qat:
             _check_quantizable(model, qat, "Leave qat out.")
-        self._place(model, kind)
+        self._place(model, kind, on_host=self.will_be_sharded)
         return self._wrapped(model.requires_grad_(master_weights), bool(self.why_unpackable)), adapter
+
+    def four_bit_network(self, vocabulary_size: int) -> tuple[Network, Adapter | None]:
+        """To train by QLoRA. Each matrix goes from its mapped file to four bits, so the model is never held whole."""
+        self._is_in_4_bits = True
+        model, adapter = self._model(vocabulary_size, False, BYTES_A_WEIGHT)
+        _check_quantizable(model, "qlora", "Use algo='lora'.")
+        outside = {
+            model.get_output_embeddings(),
+            *(each for name in self.head_modules(model) for each in model.get_submodule(name).modules()),
+        }
+        names = [name for name in plain_layers(model) if model.get_submodule(name) not in outside]
+        if lost := adapter.factors.keys() - set(names) if adapter else None:
+            raise InputError(f"qlora cannot keep the earlier adapter's update of {min(lost)}. Use algo='lora'.")
+        self._place(model, self.dtype, {id(model.get_submodule(name).weight) for name in names})
+        network = self._wrapped(model.requires_grad_(False), bool(self.why_unpackable))
+        scratch = torch.empty(0, dtype=self.dtype)
+        for name in names:
+            layer = network.projections[name]
+            weight = (layer.weight.t() if layer.transposed else layer.weight).detach().to(self.device)
+            layer.expand = FourBits(weight, adapter.factors.get(name) if adapter else None, self.dtype, scratch)
+            layer.keeps_multiplier = False
+            if not self.weights_in_memory:
+                pages.discard(layer.weight)
+            layer.drop_weight(self.device)
+        return network, adapter
 
     def sampling_network(self, vocabulary_size: int, padded: bool) -> Network:
         """Each matrix goes straight from the type it is stored in to the form that multiplies fastest."""
@@ -130,17 +157,20 @@ class Loader:
 
     def _model(self, vocabulary_size: int, in_fp32: bool, bytes_on_device: float) -> tuple[Any, Adapter | None]:
         stored = 4 if in_fp32 else (self.config.dtype or torch.float32).itemsize * (not self.weights_in_memory)
+        stored *= not self._is_in_4_bits
         for device, size in ((torch.device("cpu"), stored), (self.device, bytes_on_device)):
             hardware.check_fits(int(self.parameter_count * size), device, "Loading this model")
         model = self.weights(self.files.base, torch.float32 if in_fp32 else "auto")
         _grow_vocabulary(model, vocabulary_size)
         if not self.files.is_adapter:
             return model, None
+        for table in vocabulary_tables(model):  # whose rows the adapter may replace
+            table.float()
         with self._reading():
             return self._merged(model, vocabulary_size)
 
     def _merged(self, model: Any, vocabulary_size: int) -> tuple[Any, Adapter]:
-        return merge_adapter(model, self.files)
+        return merge_adapter(model, self.files, apart=self._is_in_4_bits)
 
     def _check_kind(self) -> None:
         location, cure = self.files.location, "Choose a language model."
@@ -163,17 +193,17 @@ class Loader:
                 "Choose a model that was trained to write text."
             )
 
-    def _place(self, model: Any, matrix_type: torch.dtype, staying: Collection[int] = ()) -> None:
+    def _place(
+        self, model: Any, matrix_type: torch.dtype, staying: Collection[int] = (), on_host: bool = False
+    ) -> None:
         """Move the model to its device, with tables and vectors in fp32. `staying` are the ids of matrices to leave."""
-        if (self.options.num_gpus or 0) > 1:
-            raise InputError("Only the backends vllm and sglang use several GPUs. Choose one, or set num_gpus=1.")
         embeddings = {id(layer.weight) for layer in model.modules() if isinstance(layer, torch.nn.Embedding)}
         embeddings.add(id(model.get_input_embeddings().weight))
         for parameter in model.parameters():
             if id(parameter) not in staying or id(parameter) in embeddings:
                 table = id(parameter) in embeddings or parameter is vocabulary_tables(model)[-1].weight
                 dtype = matrix_type if parameter.ndim > 1 and not table else torch.float32
-                parameter.data = parameter.data.to(self.device, dtype)
+                parameter.data = parameter.data.to("cpu" if on_host else self.device, dtype)
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.device, torch.float32 if buffer.is_floating_point() else None))
@@ -181,7 +211,7 @@ class Loader:
     def _wrapped(self, model: Any, padded: bool) -> Network:
         if self.why_unpackable:
             say(f"{self.config.model_type} runs on the slower, padded path: {self.why_unpackable}.")
-        return self._network_class(model, padded)(model, self.dtype)
+        return self._network_class(model, padded)(model, self.dtype, self.device)
 
     def _network_class(self, model: Any, padded: bool) -> type[Network]:
         return PlainNetwork if padded else PackedNetwork

@@ -24,8 +24,8 @@ from tutelage.network.rotary import swap_rotary
 
 
 class PackedNetwork(Network):
-    def __init__(self, model: Any, dtype: torch.dtype) -> None:
-        super().__init__(model, dtype)
+    def __init__(self, model: Any, dtype: torch.dtype, device: torch.device | None = None) -> None:
+        super().__init__(model, dtype, device)
         for module in model.modules():
             swap_rotary(module)
             if self.device.type == "cpu":

@@ -41,6 +41,8 @@ class Projection(nn.Module):
         self._rounded: dict[int | None, Tensor] = {}  # by `simulated_bits`
         self.prepared: Product | None = None  # serves wherever no gradient is wanted
         self.has_weight = True
+        self.keeps_multiplier = True  # else it is made again for the backward pass, as it would be most of the memory
+        self.expand: Callable[[], Tensor] | None = None  # gives a weight that is held in fewer bits
 
     def forget_derived_weights(self, *, of_the_update_only: bool = False) -> None:
         kept = of_the_update_only and (self.low_rank is None or self._rounded.keys() <= {None})
@@ -54,29 +56,24 @@ class Projection(nn.Module):
     @torch.no_grad()
     def _merged(self, device: torch.device) -> Tensor:
         """As [outputs, inputs], with the update added in fp32."""
-        weight = (self.weight.t() if self.transposed else self.weight).to(device)
+        weight = self.expand() if self.expand else (self.weight.t() if self.transposed else self.weight).to(device)
         if update := self.low_rank:
             with torch.autocast(device.type, enabled=False):
                 weight = torch.addmm(weight.float(), update.up, update.down, alpha=update.scale)
         return weight.detach()
 
     def drop_weight(self, device: torch.device) -> None:
-        """Keep only the prepared copy. Some models ask a weight for its type and shape."""
+        """Keep only the prepared or the compressed copy. Some models ask a weight for its type and shape."""
         nothing = torch.full((), torch.nan, dtype=self.dtype, device=device)
         self.weight = nn.Parameter(nothing.expand_as(self.weight), requires_grad=False)
-        self.has_weight = False
+        self.has_weight = self.expand is not None
 
     def forward(self, inputs: Tensor, remake: Remake | None = None) -> Tensor:
         if self.prepared and not (self.has_weight and torch.is_grad_enabled()):
             outputs = self.prepared(inputs.reshape(-1, self.in_features).to(self.dtype))
             return outputs.view(*inputs.shape[:-1], self.out_features)
         weight = self.weight.t() if self.transposed else self.weight
-        bits = self.simulated_bits
-        if (bits or weight.dtype != self.dtype) and bits not in self._rounded:
-            values = as_quantized(self._merged(weight.device), bits) if bits else weight.detach()
-            self._rounded[bits] = torch.empty_like(weight, dtype=self.dtype).copy_(values)
-        rounded = self._rounded[bits] if bits in self._rounded else weight.detach()
-        rows = inputs.reshape(-1, self.in_features).to(self.dtype)
+        rounded, rows = self.multiplier(), inputs.reshape(-1, self.in_features).to(self.dtype)
         update = self.low_rank
         if update is None or (update.training and update.dropout):
             outputs = _Product.apply(rows, weight, rounded, self.bias, None, None, self, remake)
@@ -85,7 +82,23 @@ class Projection(nn.Module):
                 outputs = outputs + functional.linear(narrow * update.scale, update.up)
         else:
             outputs = _Product.apply(rows, weight, rounded, self.bias, update.down, update.up, self, remake)
-        return outputs.view(*inputs.shape[:-1], self.out_features)
+        # FSDP's hook on a view would be lost if the model then changed it in place.
+        return torch.ops.aten._unsafe_view(outputs, (*inputs.shape[:-1], self.out_features))
+
+    def multiplier(self) -> Tensor:
+        """As [outputs, inputs], in the network's arithmetic."""
+        if self.expand:
+            return self.expand()
+        weight, bits = (self.weight.t() if self.transposed else self.weight).detach(), self.simulated_bits
+        if not bits and weight.dtype == self.dtype:
+            return weight
+        if bits in self._rounded:
+            return self._rounded[bits]
+        values = as_quantized(self._merged(weight.device), bits) if bits else weight
+        rounded = torch.empty_like(weight, dtype=self.dtype).copy_(values)
+        if self.keeps_multiplier:
+            self._rounded[bits] = rounded
+        return rounded
 
 
 class _Product(torch.autograd.Function):
@@ -111,6 +124,7 @@ class _Product(torch.autograd.Function):
             if not layer.simulated_bits:
                 outputs.addmm_(narrow, up.t(), alpha=scale)
         ctx.remake, kept = remake or (Tensor.detach, (rows,))
+        rounded = rounded if layer.keeps_multiplier else None  # type: ignore[assignment]
         ctx.save_for_backward(rounded, down, up, narrow, *(kept if ctx.needs_input_grad[1] or down is not None else ()))
         ctx.scale, ctx.layer, ctx.is_merged = scale, layer, bool(layer.simulated_bits)
         return outputs
@@ -118,6 +132,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rounded, down, up, narrow, *kept = ctx.saved_tensors
+        rounded = ctx.layer.multiplier() if rounded is None else rounded
         rows: Any = ctx.remake(*kept) if kept else None
         wants_rows, wants_weight, _, wants_bias = ctx.needs_input_grad[:4]
         d_rows = torch.mm(grad, rounded) if wants_rows else None

@@ -1,7 +1,8 @@
 """The ways to train a network: which weights move, and how they are saved and put back."""
 
+import io
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -22,27 +23,32 @@ from tutelage.network.projection import LowRank
 from tutelage.options import FinetuneOptions
 from tutelage.store.locate import ModelFiles
 
+Weights = dict[str, Tensor]  # the trained ones, by their names in the model
+
 
 class Tuning(Protocol):
     network: Network
 
     def set_dropout(self, on: bool) -> None: ...
-    def save(self, folder: Path) -> None: ...
-    def restore(self, folder: Path) -> None: ...
+    def save(self, folder: Path, weights: Weights) -> None: ...
+    def stored(self, folder: Path) -> Weights: ...
 
     def reference(self) -> AbstractContextManager[Network]:
         """The model that the run started from."""
 
 
 class FullTuning:
-    def __init__(self, loader: Loader, vocabulary_size: int, options: FinetuneOptions) -> None:
+    def __init__(self, loader: Loader, vocabulary_size: int, options: FinetuneOptions, is_alone: bool) -> None:
+        """An engine for several ranks needs each gradient to come through autograd."""
         self._loader, self._dropout, self._vocabulary_size = loader, options.dropout, vocabulary_size
         self._reference: Network | None = None
         self.network, _ = loader.network(vocabulary_size, master_weights=True, qat=options.quantized_for)
         model = self.network.model
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         note_if_untied(model)
-        if head is not None and embedding.weight is head.weight and loader.device.type == "cpu":
+        names = {weight: name for name, weight in model.named_parameters()}
+        self._sources = {name: names.get(value, value) for name, value in model.state_dict(keep_vars=True).items()}
+        if head is not None and embedding.weight is head.weight and loader.device.type == "cpu" and is_alone:
             # Autograd would hold three more copies of the table in each pass: a gradient from each use, and their sum.
             embedding.sparse = True
             head.adds_gradient_at_once = True
@@ -57,14 +63,13 @@ class FullTuning:
         if self._dropout:
             self.network.model.train(on)
 
-    def save(self, folder: Path) -> None:
-        with quiet():
-            self.network.model.save_pretrained(folder)
+    def save(self, folder: Path, weights: Weights) -> None:
+        state = {name: weights[own] if isinstance(own, str) else own for name, own in self._sources.items()}
+        with quiet(), redirect_stdout(io.StringIO()):  # transformers imports an installed DeepSpeed here, which prints
+            self.network.model.save_pretrained(folder, state_dict=state)
 
-    def restore(self, folder: Path) -> None:
-        saved = self._loader.weights(ModelFiles(str(folder), folder), torch.float32)
-        self.network.model.load_state_dict(saved.state_dict())
-        self.network.weights_changed()
+    def stored(self, folder: Path) -> Weights:
+        return self._loader.weights(ModelFiles(str(folder), folder), torch.float32).state_dict()
 
     @contextmanager
     def reference(self) -> Iterator[Network]:
@@ -78,7 +83,10 @@ class LoraTuning:
     """A new adapter over frozen weights. An adapter that those already hold is saved side by side with it."""
 
     def __init__(self, loader: Loader, vocabulary_size: int, options: FinetuneOptions, token_ids: list[int]) -> None:
-        self.network, parent = loader.network(vocabulary_size, qat=options.quantized_for)
+        if options.algo == "qlora":
+            self.network, parent = loader.four_bit_network(vocabulary_size)
+        else:
+            self.network, parent = loader.network(vocabulary_size, qat=options.quantized_for)
         self._base, self._rank, self._scale = (
             loader.files.base,
             options.lora_rank,
@@ -95,12 +103,9 @@ class LoraTuning:
         model, projections = self.network.model, self.network.projections
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         self._task_type, self._whole_modules = loader.task_type, loader.head_modules(model)
-        self._whole = {
-            name: weight
-            for module in self._whole_modules
-            for name, weight in model.get_submodule(module).named_parameters(module)
-        }
-        for weight in self._whole.values():
+        whole = (model.get_submodule(module).named_parameters(module) for module in self._whole_modules)
+        self._whole = [name for own in whole for name, _ in own]
+        for weight in map(model.get_parameter, self._whole):
             weight.data = weight.data.float()
             weight.requires_grad_()
         self._updates: dict[str, LowRank] = {}
@@ -109,7 +114,7 @@ class LoraTuning:
         for name in _targets(layers, options.lora_targets):
             layer = projections[name]
             update = LowRank(layer.in_features, layer.out_features, self._rank, self._scale, options.dropout)
-            layer.low_rank = self._updates[name] = update.to(self.network.device)
+            layer.low_rank = self._updates[name] = update.to(layer.weight.device)
 
         self._rows: dict[str, _TokenRows] = {}
         if self._token_ids:
@@ -121,39 +126,36 @@ class LoraTuning:
                 if not tied:
                     rows = self._rows[names[head]] = _TokenRows(head.weight, self._token_ids)
                 parametrize.register_parametrization(head, "weight", rows)
+        named = {weight: name for name, weight in model.named_parameters()}
+        self._row_names = {table: named[rows.values] for table, rows in self._rows.items()}
 
     def set_dropout(self, on: bool) -> None:
         for update in self._updates.values():
             update.train(on)
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, weights: Weights) -> None:
         inherited_rank = max((len(down) for down, _ in self._inherited.values()), default=0)
-        factors = {name: self._joined(name, inherited_rank) for name in {**self._inherited, **self._updates}}
+        factors = {name: self._joined(name, inherited_rank, weights) for name in {**self._inherited, **self._updates}}
         write_adapter(
             folder,
             self._base,
             factors,
-            {name: rows.values for name, rows in self._rows.items()},
+            {name: weights[own] for name, own in self._row_names.items()},
             token_ids=self._token_ids,
             scale=self._scale,
             transposed=any(self.network.projections[name].transposed for name in factors),
             task_type=self._task_type,
-            whole=self._whole,
+            whole={name: weights[name] for name in self._whole},
             whole_modules=self._whole_modules,
         )
 
-    @torch.no_grad()
-    def restore(self, folder: Path) -> None:
-        saved = load_file(folder / ADAPTER_WEIGHTS)
-        for name, update in self._updates.items():
+    def stored(self, folder: Path) -> Weights:
+        saved, found = load_file(folder / ADAPTER_WEIGHTS), {}
+        for name in self._updates:
             down, up = (saved[key] for key in factor_keys(name))
-            update.down.copy_(down[-self._rank :])
-            update.up.copy_(up[:, -self._rank :])
-        for name, rows in self._rows.items():
-            rows.values.copy_(saved[rows_key(name)])
-        for name, weight in self._whole.items():
-            weight.copy_(saved[whole_key(name)])
-        self.network.weights_changed()
+            found |= dict(zip(_factor_names(name), (down[-self._rank :], up[:, -self._rank :]), strict=True))
+        found |= {own: saved[rows_key(name)] for name, own in self._row_names.items()}
+        return found | {name: saved[whole_key(name)] for name in self._whole}
 
     @contextmanager
     def reference(self) -> Iterator[Network]:
@@ -173,14 +175,14 @@ class LoraTuning:
             switch(True)
 
     @torch.no_grad()
-    def _joined(self, name: str, inherited_rank: int) -> tuple[Tensor, Tensor]:
+    def _joined(self, name: str, inherited_rank: int, weights: Weights) -> tuple[Tensor, Tensor]:
         """Two updates side by side are their sum. The inherited one comes first, and zeros fill what is absent."""
         layer = self.network.projections[name]
         down, up = self._inherited.get(name, (torch.empty(0, layer.in_features), torch.empty(layer.out_features, 0)))
         room = inherited_rank + self._rank - len(down)
         down, up = functional.pad(down, (0, 0, 0, room)), functional.pad(up / self._scale, (0, room))
-        if update := self._updates.get(name):
-            down[inherited_rank:], up[:, inherited_rank:] = update.down, update.up
+        if name in self._updates:
+            down[inherited_rank:], up[:, inherited_rank:] = map(weights.get, _factor_names(name))
         return down, up
 
 
@@ -197,6 +199,10 @@ class _TokenRows(nn.Module):
 
     def forward(self, table: Tensor) -> Tensor:
         return table.index_copy(0, self.ids, self.values) if self.on else table
+
+
+def _factor_names(layer: str) -> tuple[str, str]:
+    return f"{layer}.low_rank.down", f"{layer}.low_rank.up"
 
 
 def _is_rate(value: Any) -> bool:

@@ -6,12 +6,14 @@ from tutelage.options.base import Options
 
 FOR_SERVERS = ("rpm", "tpm", "concurrency", "timeout")
 FOR_API_MODELS = ("batch", "max_cost", "prices", "extra_body")
-OUTSIDE_IDENTITY = {"backend", *FOR_SERVERS, *FOR_API_MODELS} - {"extra_body"}
+OUTSIDE_IDENTITY = {"backend", "num_processes", *FOR_SERVERS, *FOR_API_MODELS} - {"extra_body"}
 
 
 class BackendOptions(Options):
-    backend: Literal["auto", "native", "transformers", "serial", "vllm", "sglang", "openai"] = "auto"
-    """native is the built-in engine, transformers runs padded batches, serial one prompt, and the rest use a server."""
+    backend: Literal["auto", "native", "transformers", "serial", "deepspeed", "vllm", "sglang", "openai"] = "auto"
+    """native is the built-in engine, deepspeed one on each GPU, transformers padded batches, serial one at a time."""
+    num_processes: int | None = Field(None, ge=1, le=256)
+    """For deepspeed on a CPU: how many engines."""
     rpm: float | None = Field(None, gt=0)
     """The most requests a minute. By default, what the server's replies state."""
     tpm: float | None = Field(None, gt=0)

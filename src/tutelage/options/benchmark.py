@@ -19,7 +19,7 @@ _TAKEN = {
     "reward": {*_SAMPLING, *_REWARD, "reward"},
     "function": _SAMPLING,
     "choice": {*_ASKING, *_SCORING, "choices"},
-    "perplexity": {*_ROWS, "backend", *FOR_SERVERS, "window", "stride", "document_separator"},
+    "perplexity": {*_ROWS, "backend", "num_processes", *FOR_SERVERS, "window", "stride", "document_separator"},
     "morality": {*_SCORING, "bank", "dry_run"},
 }
 

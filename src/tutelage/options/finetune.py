@@ -11,14 +11,15 @@ from tutelage.options.base import Options
 from tutelage.options.pretraining import PretrainingOptions
 from tutelage.options.schedule import ScheduleName, ScheduleOptions
 
+SPREADING = ("num_nodes", "backend", "num_processes", "zero_stage", "offload", "deepspeed_config")
 _NICKNAMES = {"inv_sqrt": "inverse_sqrt", "wsd": "warmup_stable_decay", "reduce_lr_on_plateau": "reduce_on_plateau"}
 
 
 class _RunOptions(Options):
     stage: Literal["pretrain", "sft", "reward", "dpo", "kto", "ppo", "grpo", "rlhf"] = "sft"
     """pretrain learns plain text and sft the assistant's turns; reward makes a reward model; the others align."""
-    algo: Literal["lora", "full_param"] | None = None
-    """lora trains a small adapter, and full_param every weight. By default lora, but full_param for pretrain."""
+    algo: Literal["lora", "qlora", "full_param"] | None = None
+    """lora trains an adapter, qlora one over 4-bit weights, and full_param all. By default lora, but for pretrain."""
     result_model_name: str | None = None
     """The result's name. By default it is made from the run's identity."""
     epochs: float | None = Field(None, gt=0)
@@ -35,16 +36,24 @@ class _RunOptions(Options):
     """warmup_steps, min_lr, max_steps, patience and decay_rate."""
     load_best_at_end: bool = True
     """Keep the step that did best in validation, not the last."""
-    num_nodes: Literal[1] = 1
-    """Machines to train on."""
+    num_nodes: int = Field(1, ge=1)
+    """Machines to train on. Each makes the same call."""
     save_checkpoints: bool = True
     """Save what resuming and resume_from need."""
     perform_eval: bool = True
     """Validate during the run. False trains on every row and keeps the last step."""
     ppo_data: Any = None
     """The prompts of rlhf's second part. By default those of the data."""
-    backend: Literal["auto"] = "auto"
-    """How training is run."""
+    backend: Literal["auto", "deepspeed", "ddp", "fsdp"] = "auto"
+    """The engine for several devices. auto takes the fastest that the model fits in."""
+    num_processes: int | None = Field(None, ge=1, le=256)
+    """Ranks on each machine's CPU. With GPUs, each is one rank."""
+    zero_stage: int | None = Field(None, ge=1, le=3)
+    """For deepspeed. By default 2, or 3 where the weights need dividing."""
+    offload: bool | None = None
+    """For deepspeed: keep the optimizer's state in the CPU's memory. By default only where it has to be."""
+    deepspeed_config: str | Path | dict[str, Any] | None = None
+    """Your own configuration of ZeRO, as a JSON file or a dict."""
     batch_size: int | None = Field(None, ge=1)
     """Rows for each step or rollout, or windows in pretrain. The default rises with the data, from 8 rows."""
     max_steps: int | None = Field(None, ge=1)
@@ -93,19 +102,29 @@ class _RunOptions(Options):
     """A finished run of the same model, data and options, to extend to more epochs or steps."""
     forced_rewrite: bool = False
     """Replace another model of the same name, once this run has succeeded."""
+    dry_run: bool = False
+    """Save nothing. Give an example, counts, settings, and the time and memory that a few steps foretell."""
 
 
 class FinetuneOptions(AlignmentOptions, PretrainingOptions, _RunOptions):
     # These do not change the trained weights, or enter a run's identity by their content.
     OUTSIDE_IDENTITY: ClassVar = {
         *("result_model_name", "save_checkpoints", "save_steps", "callbacks", "output_dir", "forced_rewrite"),
-        *("num_nodes", "backend", "eval_data", "ppo_data", "resume_from", "reward", "reward_base"),
-        *("keep_checkpoints", "logging_steps"),
+        *("eval_data", "ppo_data", "resume_from", "reward", "reward_base"),
+        *("keep_checkpoints", "logging_steps", "dry_run", *SPREADING),
     }
 
     @property
     def lora(self) -> bool:
-        return self.algo == "lora" if self.algo else self.stage != "pretrain"
+        return self.algo != "full_param" if self.algo else self.stage != "pretrain"
+
+    @property
+    def algorithm(self) -> str:
+        return self.algo or ("lora" if self.lora else "full_param")
+
+    @property
+    def asks_for_deepspeed(self) -> bool:
+        return self.backend == "deepspeed" or any(map(self.is_changed, SPREADING[3:]))
 
     @property
     def online(self) -> bool:
@@ -120,7 +139,7 @@ class FinetuneOptions(AlignmentOptions, PretrainingOptions, _RunOptions):
         given = self.model_dump(mode="json", exclude=self.OUTSIDE_IDENTITY, exclude_defaults=True)
         if given.get("optimizer") == "adamw" and self.stage != "pretrain":
             del given["optimizer"]
-        return given | {"algo": "lora" if self.lora else "full_param"}
+        return given | {"algo": self.algorithm}
 
     @property
     def needs_validation(self) -> str | None:
@@ -141,6 +160,8 @@ class FinetuneOptions(AlignmentOptions, PretrainingOptions, _RunOptions):
                 raise InputError(f"{name} is for the stage {' or '.join(stages)}, not {self.stage}. Leave it out.")
         if self.stage == "pretrain" and self.max_length:
             raise InputError("pretrain cuts its text into windows. Give their length as seq_len, not max_length.")
+        if self.stage == "rlhf" and self.dry_run:
+            raise InputError("rlhf is two runs, and the second needs the first. Give dry_run to reward or ppo.")
         if self.qat_start and not self.quantized_for:
             raise InputError("qat_start needs a precision to train for. Set qat to int8 or int4.")
         overruled = {
@@ -149,6 +170,9 @@ class FinetuneOptions(AlignmentOptions, PretrainingOptions, _RunOptions):
             "save_checkpoints=False": not self.save_checkpoints and ("save_steps", "keep_checkpoints"),
             f"optimizer={self.optimizer!r}": self.optimizer in ("adagrad", "adafactor") and ("momentum",),
             "batch_size": self.batch_size and ("batch_size_multiplier_log2", "grad_accu_multiplier_log2"),
+            f"the backend {self.backend}": self.backend in ("ddp", "fsdp") and SPREADING[3:],
+            "deepspeed_config": self.deepspeed_config is not None and ("zero_stage", "offload"),
+            "algo='qlora'": self.algo == "qlora" and ("qat", "mixed_qat"),
             "max_steps": self.max_steps and ("epochs",),
         }
         self.refuse_overruled(overruled)

@@ -14,7 +14,7 @@ class ModelOptions(Options):
     model_path: str | Path | None = Field(None, validation_alias=AliasChoices("model_path", "model_path_or_repoid"))
     """The model's folder or hub name, where that is not its name."""
     num_gpus: int | None = Field(None, ge=0)
-    """0 keeps to the CPU. vLLM and SGLang use this many GPUs, by default all; everything else uses one."""
+    """0 keeps to the CPU. By default training uses all GPUs, and so does sampling where that pays."""
     template_type: str | Path = "auto"
     """auto, alpaca, chatml, llama3, mistral, plain, or a Jinja file."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8", "int4"] = "auto"

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import httpx2
 
+from tutelage.addresses import ON_LOOPBACK
 from tutelage.errors import InputError, RunError
 from tutelage.files import output_root, writing
 from tutelage.progress import say
@@ -29,7 +30,6 @@ TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
 SERVED_NAME = "tutelage"
 _HOST, _SECONDS_TO_START, _LOG_LINES = "127.0.0.1", 3600, 30
 _CACHE_ON_A_CPU = 32768  # tokens; SGLang would take most of the memory
-_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class StartedServer:
                     stdin=subprocess.PIPE,
                     stdout=log,
                     stderr=log,
-                    env=os.environ | {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK} | variables,
+                    env=os.environ | ON_LOOPBACK | variables,
                     start_new_session=True,  # Ctrl-C in a notebook interrupts a call, and keeps the server
                 )
         except BaseException:

@@ -19,6 +19,7 @@ class Examples:
         self._first_branch = array("q", [0])
         self._edges = array("q", [0])  # a branch's source, then its tokens
         self.labels = bytearray()  # whether each branch is a good answer
+        self.losses: dict[str, int] = {}  # the rows that were cut or left out
         with writing(folder), tempfile.TemporaryFile(dir=folder) as file:
             for branches, labels in rows:
                 self.labels.extend(labels)
@@ -36,6 +37,10 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self._first_branch) - 1
+
+    def counts(self) -> dict[str, int]:
+        scored = sum(int((part < 0).sum()) for part in np.array_split(self._tokens, 1 + len(self._tokens) // 2**24))
+        return {"tokens": len(self._tokens), "loss_tokens": scored, "longest": self.longest, **self.losses}
 
     def place(self, row: int) -> slice:
         """Of the row's branches among all."""

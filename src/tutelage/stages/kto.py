@@ -40,8 +40,7 @@ class Kto(ReferencedStage):
 
     def update_of(self, examples: Examples, rows: Sequence[int]) -> Update:
         network, mismatched = self.network, [answer for row in rows for answer in self.answers(examples, row, 1)]
-        with torch.no_grad():
-            found = torch.stack(network.in_parts(mismatched, lambda part: totals(network, part)))
+        found = torch.stack(self.parallel.in_parts(mismatched, lambda part: totals(network, part).cpu()))
         self._reference_point = max(0.0, found.mean().item() - float(np.mean([each.reference for each in mismatched])))
         counts = dict.fromkeys(["kto", "accuracy", "reference_point"], len(mismatched))
         return Update([self.answers(examples, row) for row in rows], counts, {"kto": 1})

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tutelage import losses
 from tutelage.errors import InputError
-from tutelage.network.base import Network, by_branch
+from tutelage.network.base import by_branch
 from tutelage.network.forest import Branch
 from tutelage.stages.kl_price import KlPrice
 from tutelage.stages.rows import RowOrder, Setup
@@ -66,6 +66,7 @@ class OnlineStage(Stage):
         """`keep` is given a few of each step's answers."""
         self._train, self._valid, self._keep = train, valid, keep
         self.tuning, self.network, self.options = setup.tuning, setup.tuning.network, setup.options
+        self.parallel = setup.parallel
         self._order, self._n = RowOrder(len(train), setup), self.options.n or self.default_n
         if self._n == min(setup.settings.batch_size, len(train)) == 1 and self.options.reward_baseline is None:
             raise InputError(
@@ -101,11 +102,14 @@ class OnlineStage(Stage):
             metrics["sampler_gap"] = results[0]["sampler_gap"]
         return metrics
 
+    def work_in(self, step: int) -> int:
+        return len(self._order.rows(step))
+
     def validate(self, measure: Work) -> Metrics:
         """Always with the same random numbers, so that steps compare."""
         assert self._valid
-        rows, rollouts = range(len(self._valid)), []
-        for start in rows[::_VALIDATED_AT_ONCE]:
+        rows, rollouts = range(0, len(self._valid), self.thinning), []
+        for start in range(0, len(rows), _VALIDATED_AT_ONCE):
             groups = self._explore(self._valid, rows[start:][:_VALIDATED_AT_ONCE], 1, (self.options.seed, 1))
             rollouts += [rollout for (rollout,) in groups]
         found = {name: value for name, value in self._summary(rollouts).items() if value is not None}
@@ -135,12 +139,10 @@ class OnlineStage(Stage):
         measures = clipped, losses.kl_estimate(sampled, logprobs), (logprobs - sampled).abs()
         return loss, {name: each.sum() for name, each in zip(self.policy_measures, measures, strict=True)}
 
-    def annotate(
-        self, network: Network, rollouts: Sequence[Rollout], name: str, compute: Callable[..., Tensor]
-    ) -> None:
+    def annotate(self, rollouts: Sequence[Rollout], name: str, compute: Callable[..., Tensor], in_parts: Any) -> None:
         """Add to `by_token` what `compute` gives for the tokens of some rollouts."""
         with torch.no_grad():
-            found = network.in_parts(rollouts, lambda part: by_branch(compute(part).cpu(), part))
+            found = in_parts(rollouts, lambda part: [own.clone() for own in by_branch(compute(part).cpu(), part)])
         for rollout, own in zip(rollouts, found, strict=True):
             rollout.by_token[name] = own
 
@@ -148,12 +150,19 @@ class OnlineStage(Stage):
         return not self.options.early_stopping or terms["change"] <= self.options.target_kl
 
     def _explore(self, prompts: Prompts, rows: Sequence[int], n: int, seed: tuple[int, ...]) -> list[Group]:
+        """Each rank answers some of the prompts, and then all have every answer."""
+        with self.parallel.whole():
+            return self.parallel.team.mapped(rows, lambda own: self._explore_alone(prompts, own, n, seed))
+
+    def _explore_alone(self, prompts: Prompts, rows: Sequence[int], n: int, seed: tuple[int, ...]) -> list[Group]:
         groups, temperature = prompts.rollouts(rows, n, seed), self.options.temperature
         self.network.free_sampling_memory()
         if self.kl_coef:
             with self.tuning.reference() as reference:
                 rollouts = [rollout for group in groups for rollout in group]
-                self.annotate(reference, rollouts, "reference", lambda part: reference.read(part, temperature).logprobs)
+                self.annotate(
+                    rollouts, "reference", lambda part: reference.read(part, temperature).logprobs, reference.in_parts
+                )
         return groups
 
     def _summary(self, rollouts: list[Rollout]) -> dict[str, Any]:

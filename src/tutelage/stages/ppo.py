@@ -61,7 +61,7 @@ class Ppo(OnlineStage):
 
     def _estimate_advantages(self, rollouts: list[Rollout]) -> None:
         network, options = self.network, self.options
-        self.annotate(network, rollouts, "values", lambda part: self._values(network.read(part).states))
+        self.annotate(rollouts, "values", lambda part: self._values(network.read(part).states), self.parallel.in_parts)
         baseline = fmean(map(self.earned, rollouts)) if options.reward_baseline is None else options.reward_baseline
         for rollout in rollouts:
             own = rollout.by_token

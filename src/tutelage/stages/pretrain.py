@@ -32,7 +32,7 @@ class Pretrain(Sft):
         return found | {"perplexity": perplexity_of(found["loss"]), "tokens": update.counts["nll"]}
 
     def validate(self, measure: Work) -> Metrics:
-        update = self.update_of(self.valid, validated_rows(self.valid))
+        update = self.update_of(self.valid, validated_rows(self.valid)[:: self.thinning])
         loss = measure(update)["loss"]
         scores = {"loss": loss, "perplexity": perplexity_of(loss)}
         if not self.valid.text.keeps_spaces:  # so the tokens do not tell the text's size

@@ -1,6 +1,7 @@
 """The starting model's log-probabilities of a run's answers, computed once, before the first step changes it."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -42,7 +43,7 @@ class ReferencedStage(RowStage):
             first_epoch = range(min(self.settings.steps, self.settings.steps_per_epoch))
             self._complete(self.train, [row for step in first_epoch for row in self.order.rows(step)])
             if self.valid:
-                self._complete(self.valid, range(len(self.valid)))
+                self._complete(self.valid, range(0, len(self.valid), self.thinning))
             self.network.free_sampling_memory()
 
     def answers(self, examples: Examples, row: int, version: int = 0) -> list[Answer]:
@@ -69,8 +70,8 @@ class ReferencedStage(RowStage):
                     for row in rows[start : start + _ROWS_AT_ONCE]
                 }
                 branches = [branch for versions in own.values() for each in versions for branch in each]
-                with network.sampling():
-                    found = torch.stack(network.in_parts(branches, lambda part: totals(network, part).cpu()))
+                with network.sampling() if network.keeps_whole_weights else nullcontext():
+                    found = torch.stack(self.parallel.in_parts(branches, lambda part: totals(network, part).cpu()))
                 sizes = [self.versions * len(versions[0]) for versions in own.values()]
                 for row, values in zip(own, found.split(sizes), strict=True):
                     table[examples.place(row)] = values.view(self.versions, -1).t()

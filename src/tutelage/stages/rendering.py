@@ -48,6 +48,7 @@ def render_examples(data: Data, stage: str, renderer: Any, max_length: int, fold
                 progress.advance()
 
     examples = Examples(rendered(), folder)
+    examples.losses = {"truncated_rows": cut, "left_out_rows": left_out}
     if not len(examples):
         raise InputError(f"{first_left_out}: no {purpose} row's answer fits in {max_length} tokens. Raise max_length.")
     if unknown > max(2, _STRAY_UNKNOWN_SHARE * targets):

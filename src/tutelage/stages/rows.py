@@ -10,6 +10,7 @@ import numpy as np
 from tutelage.network.tuning import Tuning
 from tutelage.options import FinetuneOptions
 from tutelage.stages.examples import Examples
+from tutelage.training.parallel.base import Parallel
 from tutelage.training.settings import Settings
 from tutelage.training.stage import Metrics, Stage, Update, Work
 
@@ -19,6 +20,7 @@ class Setup:
     tuning: Tuning
     options: FinetuneOptions
     settings: Settings
+    parallel: Parallel
 
 
 class RowOrder:
@@ -38,6 +40,7 @@ class RowStage(Stage):
     def __init__(self, train: Examples, valid: Examples | None, setup: Setup) -> None:
         self.train, self.valid = train, valid
         self.network, self.options, self.settings = setup.tuning.network, setup.options, setup.settings
+        self.parallel = setup.parallel
         self.order = RowOrder(len(train), setup)
         self.hopeless_loss = math.log(self.network.vocabulary_size)
         self.longest_unit = max(self._longest(examples) for examples in (train, valid) if examples)
@@ -45,9 +48,12 @@ class RowStage(Stage):
     def step(self, step: int, learn: Work) -> Metrics:
         return learn(self.update_of(self.train, self.order.rows(step)))
 
+    def work_in(self, step: int) -> int:
+        return self.network.footprint(self.train.branches(self.order.rows(step)))
+
     def validate(self, measure: Work) -> Metrics:
         assert self.valid
-        return measure(self.update_of(self.valid, range(len(self.valid))))
+        return measure(self.update_of(self.valid, range(0, len(self.valid), self.thinning)))
 
     @abstractmethod
     def update_of(self, examples: Examples, rows: Sequence[int]) -> Update: ...

@@ -37,6 +37,9 @@ class Windows:
         edge = (len(self) - count) * self.width
         return replace(self, tokens=self.tokens[:edge]), replace(self, tokens=self.tokens[edge:])
 
+    def counts(self) -> dict[str, int]:
+        return {"tokens": len(self.tokens)}
+
     def branches(self, rows: Iterable[int]) -> list[Branch]:
         size, found = len(self.tokens), []
         for row in rows:

@@ -73,6 +73,9 @@ class Run:
     def finished(self) -> bool:
         return self._is_this_run(self.result)
 
+    def is_begun(self) -> bool:
+        return self._is_this_run(self.folder)
+
     def check_space(self, needed: int) -> None:
         if (free := shutil.disk_usage(self.result.parent).free) < needed:
             raise RunError(

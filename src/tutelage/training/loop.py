@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import numpy as np
@@ -20,6 +20,7 @@ from tutelage.training.checkpoints import Checkpoints, State
 from tutelage.training.log import Log
 from tutelage.training.memory import MemoryPlan
 from tutelage.training.optimizer import Optimizer
+from tutelage.training.parallel.base import Parallel
 from tutelage.training.passes import Mixture, Passes
 from tutelage.training.settings import Settings
 from tutelage.training.stage import Metrics, Stage, Update
@@ -58,12 +59,13 @@ class Loop:
     settings: Settings
     memory: MemoryPlan
     checkpoints: Checkpoints
+    parallel: Parallel
+    optimizer: Optimizer
 
     def __post_init__(self) -> None:
         self._network = self.tuning.network
-        heads = {name: (head, lr / self.settings.schedule.lr) for name, (head, lr) in self.stage.heads().items()}
-        self._optimizer = Optimizer(self._network, heads, self.settings.optimizer, self.options)
-        self._passes = Passes(self._network, self.stage, self._optimizer, self.memory)
+        self._team = self.parallel.team
+        self._passes = Passes(self.parallel, self.stage, self.optimizer, self.memory)
         self._bits = BITS.get(self.options.quantized_for or "")
         self._first_quantized_step = int(self.options.qat_start * self.settings.steps)
         self._scales_loss = self._network.dtype == torch.float16
@@ -72,13 +74,13 @@ class Loop:
 
     def run(self, resumed_step: int | None, extended_step: int | None) -> State:
         if resumed_step is not None:
-            self._state = self.checkpoints.restore(resumed_step, self._optimizer, self.stage)
+            self._state = self.checkpoints.restore(resumed_step, self.optimizer, self.stage)
             if resumed_step == extended_step:
                 self._state.stale_validations = 0
             say(f"Resuming after step {resumed_step}.")
         else:
             self.stage.begin({})
-            self._state.before = self._validate(self.validation) if self.validation else None
+            self._state.before = self.validate(self.validation) if self.validation else None
         try:
             self._train()
         except (KeyboardInterrupt, RewardError) as cause:
@@ -93,7 +95,7 @@ class Loop:
         return self._state
 
     def _save(self) -> None:
-        self.checkpoints.save(self._state, self._optimizer, self.stage)
+        self.checkpoints.save(self._state, self.optimizer, self.stage)
 
     def _train(self) -> None:
         state, options, last_saved = self._state, self.options, time.monotonic()
@@ -106,41 +108,50 @@ class Loop:
                 is_stale = state.stale_validations >= (options.patience or math.inf)
                 if is_stale and state.step > self._first_quantized_step:
                     break
-                row = self._step()
+                row = self.take_step()
                 log.add(row)
                 due = state.step % self.settings.eval_steps == 0 or state.step == self.settings.steps
                 if self.validation and due:
                     row |= self._keep_score(self.validation)
-                self.checkpoints.run.log(row)
+                self.checkpoints.log(row)
                 self._between_steps = True
 
-                overdue = time.monotonic() - last_saved > _SECONDS_BETWEEN_CHECKPOINTS
+                overdue = any(self._team.gathered(time.monotonic() - last_saved > _SECONDS_BETWEEN_CHECKPOINTS))
                 due = state.step % options.save_steps == 0 if options.save_steps else overdue
                 if state.best_step == state.step or (due and self.checkpoints.resumable):
                     self._save()
                     last_saved = time.monotonic()
                 recent.append(row[self.stage.shown])
                 progress.advance(note=f"{self.stage.shown} {fmean(recent):.3f}")
-                for callback in options.callbacks:
+                for callback in options.callbacks if self._team.leads else ():
                     callback(dict(row))
+                if any(self._team.gathered(self._team.is_interrupted)):
+                    raise KeyboardInterrupt
 
-    def _step(self) -> Metrics:
+    def take_step(self) -> Metrics:
         state, started = self._state, time.perf_counter()
         lr = self.settings.schedule.lr_at(state.step, state.plateaus)
-        torch.manual_seed(int(np.random.SeedSequence([self.options.seed, state.step]).generate_state(1)[0]))
+        seeds = np.random.SeedSequence([self.options.seed, state.step]).generate_state(self._team.size)
+        torch.manual_seed(int(seeds[self._team.rank]))
         norms, tokens = [], 0
 
         def learn(update: Update) -> Metrics:
             nonlocal tokens
+            if self.options.early_stopping and not self.parallel.can_drop_gradients:
+                with torch.no_grad():
+                    if not update.is_wanted(terms := self._passes.run(update, self._mixture())[0]):
+                        return terms
+                update = replace(update, is_wanted=bool)
             terms, computed, norm = self._gradient(update)
             tokens += computed
             if not update.is_wanted(terms):
-                self._optimizer.drop_gradients()
+                self.optimizer.drop_gradients()
                 return terms
-            norms.append(norm)
             self._between_steps = False
-            self._check_progress(terms["loss"], norm)
-            self._optimizer.step(lr)
+            self._check_progress(terms["loss"], norm or 0)
+            norms.append(self.optimizer.step(lr) or norm or 0)
+            if not math.isfinite(norms[-1]):
+                raise self._diverged("the gradient is not finite")
             self._network.weights_changed()
             return terms
 
@@ -163,17 +174,17 @@ class Loop:
             "ms_per_batch": round(1000 * seconds, 1),
         }
 
-    def _gradient(self, update: Update) -> tuple[Metrics, int, float]:
+    def _gradient(self, update: Update) -> tuple[Metrics, int, float | None]:
         """The terms, the tokens and the gradient's norm. Where fp16 overflows, it is taken again at a lower scale."""
         state = self._state
         while True:
             self.tuning.set_dropout(True)
             terms, tokens = self._passes.run(update, self._mixture(), state.loss_scale)
             self.tuning.set_dropout(False)
-            norm = self._optimizer.clip(state.loss_scale)
-            if math.isfinite(norm) or not math.isfinite(terms["loss"]) or state.loss_scale == 1:
+            norm = self.optimizer.clip(state.loss_scale)
+            if math.isfinite(norm or 0) or not math.isfinite(terms["loss"]) or state.loss_scale == 1:
                 return terms, tokens, norm
-            self._optimizer.drop_gradients()
+            self.optimizer.drop_gradients()
             state.loss_scale /= 2
 
     def _mixture(self) -> Mixture:
@@ -197,16 +208,18 @@ class Loop:
         return RunError(f"Training diverged after step {self._state.step}: {symptom}. {cure}.")
 
     @torch.no_grad()
-    def _validate(self, validation: Validation) -> dict[str, float]:
+    def validate(self, validation: Validation) -> dict[str, float]:
         scores = self.stage.validate(lambda update: self._passes.run(update, {self._bits: 1})[0])
         if name := next((name for name, value in scores.items() if not math.isfinite(value)), None):
             raise self._diverged(f"the validation {name} is {scores[name]}")
-        scores |= validation.benchmark() if validation.benchmark else {}
+        if validation.benchmark:
+            with self.parallel.whole():
+                scores |= self._team.leading(validation.benchmark)
         self._network.free_sampling_memory()
         return {f"eval_{name}": value for name, value in scores.items()}
 
     def _keep_score(self, validation: Validation) -> dict[str, float]:
-        state, scores = self._state, self._validate(validation)
+        state, scores = self._state, self.validate(validation)
         state.stale_validations += 1
         if validation.improves(scores, state.best):
             state.best, state.stale_validations = scores, 0

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tutelage.errors import RunError
 from tutelage.network import hardware
@@ -14,6 +14,8 @@ from tutelage.network.base import Network
 from tutelage.network.families import position_limit
 from tutelage.network.forest import Branch
 from tutelage.network.parts import cut
+from tutelage.ranks.team import Team
+from tutelage.training.parallel.base import Parallel
 from tutelage.training.stage import Stage, Unit
 
 _USABLE = 0.8  # the rest covers fragmentation and a layer's temporaries
@@ -48,23 +50,31 @@ class MemoryPlan:
         return replace(self, recompute=True)
 
 
-def plan_memory(network: Network, stage: Stage, quantized: bool) -> MemoryPlan:
-    """Recomputes activations only where one unit would not fit otherwise."""
+def room_on_a_rank(device: torch.device, team: Team) -> int:
+    """The least of any, so that all decide alike."""
+    return min(team.gathered(hardware.free_memory(device) // (team.on_this_machine if device.type == "cpu" else 1)))
+
+
+def plan_memory(parallel: Parallel, stage: Stage, trained: Sequence[int], to_come: int, quantized: bool) -> MemoryPlan:
+    """Recomputes activations only where one unit would not fit otherwise.
+
+    `trained` has each trained weight's size, and `to_come` is the bytes of gradients and the optimizer's state.
+    """
+    network = parallel.network
     device, longest_unit = network.device, stage.longest_unit
-    trained = [parameter.numel() for parameter in network.trainable().values()]
-    rounded = 0 if network.dtype == torch.float32 else 2 * sum(trained)
+    rounded = 0 if network.dtype == torch.float32 or parallel.is_sharded else 2 * sum(trained)
     rounded += network.dtype.itemsize * network.model.num_parameters() * quantized
-    # Gradients and Adam's two moments, one gradient on its way to being summed, and a chunk of logits with its own.
-    fixed = 12 * sum(trained) + rounded + 4 * max(trained) + 16 * hardware.SIZES[device.type].logits
-    room = hardware.free_memory(device) * _USABLE - fixed
+    # Also one gradient on its way to being summed, and a chunk of logits with its own.
+    fixed = to_come + rounded + 4 * max(trained) + 16 * hardware.SIZES[device.type].logits
+    room = room_on_a_rank(device, parallel.team) * _USABLE - fixed
 
     config = network.model.config.get_text_config()
     layers = getattr(config, "num_hidden_layers", 1)
-    per_token = _saved_bytes_per_token(network) + network.extra_bytes_per_token(longest_unit)
+    per_token = _saved_bytes_per_token(parallel) + network.extra_bytes_per_token(longest_unit)
     recompute = longest_unit * per_token > room
     if recompute:
         network.recompute_activations()
-        per_token = _saved_bytes_per_token(network) + 2 * per_token // layers
+        per_token = _saved_bytes_per_token(parallel) + 2 * per_token // layers
         needed = int((fixed + longest_unit * per_token) / _USABLE)
         hardware.check_fits(needed, device, f"Training on an example of {longest_unit:,} tokens", _CURE)
     most = max(longest_unit, int(room // per_token))
@@ -74,18 +84,27 @@ def plan_memory(network: Network, stage: Stage, quantized: bool) -> MemoryPlan:
     return MemoryPlan(min(preferred, most), most, recompute)
 
 
-def _saved_bytes_per_token(network: Network) -> int:
+def _saved_bytes_per_token(parallel: Parallel) -> int:
     """What autograd keeps. Weights are kept too, and cancel in the difference between two lengths."""
+    network = parallel.network
 
     def saved_bytes(branch: Branch) -> int:
-        storages: dict[int, Tensor] = {}
+        sizes: dict[int, int] = {}
 
-        def note(tensor: Tensor) -> None:
-            storages[tensor.untyped_storage().data_ptr()] = tensor.detach()
+        def note(tensor: Tensor) -> Tensor:
+            if not isinstance(tensor, nn.Parameter):
+                sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor if parallel.is_sharded else tensor.detach()
 
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
-            network.outputs([branch])
-        return sum(tensor.untyped_storage().nbytes() for tensor in storages.values())
+        def compute() -> Tensor:
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                return 0 * network.outputs([branch]).sum()
+
+        if parallel.is_sharded:  # whose engine counts on a backward pass, which adds only zeros
+            parallel.run(compute, is_last=False)
+        else:
+            compute()
+        return sum(sizes.values())
 
     longest = min(_TRIAL_LENGTH, position_limit(network.model.config) or _TRIAL_LENGTH)
     short, long = map(network.trial_branch, (max(2, longest // 3), max(3, longest)))

@@ -38,7 +38,7 @@ class Settings:
         per_epoch = math.ceil(rows / batch_size)
         epochs = options.epochs or (1 if seq_len else min(_MOST_EPOCHS, math.ceil(_ROWS_TO_SEE / rows)))
         steps = options.max_steps or max(1, math.ceil(round(epochs * per_epoch, 6)))
-        optimizer = options.optimizer or ("muon" if fresh else "adamw")
+        optimizer = optimizer_of(options, fresh)
         lr = options.lr or _default_lr(options, config, optimizer, fresh)
         schedule = Schedule.choose(options, lr, steps, "warmup_stable_decay" if fresh else "linear")
         # Train on eight rows for each one validated, but validate every epoch.
@@ -46,6 +46,10 @@ class Settings:
         eval_steps = options.eval_steps or max(math.ceil(steps / _VALIDATIONS), worth_it)
         logging_steps = options.logging_steps or (min(100, math.ceil(steps / _LOG_LINES)) if seq_len else None)
         return cls(batch_size, per_epoch, steps, optimizer, schedule, eval_steps, logging_steps)
+
+
+def optimizer_of(options: FinetuneOptions, fresh: bool) -> str:
+    return options.optimizer or ("muon" if fresh else "adamw")
 
 
 def _default_batch_size(options: FinetuneOptions, rows: int, seq_len: int) -> int:

@@ -33,6 +33,7 @@ class Stage(ABC):
     criterion, criterion_rises = "eval_loss", False  # by which the result is reported
     shown = "loss"  # beside the progress
     scores_every_token = False
+    thinning = 1  # a dry run validates on one row in so many
 
     def merit(self, scores: Metrics) -> float:
         """Of a validation; the best step has the most."""
@@ -51,6 +52,10 @@ class Stage(ABC):
     @abstractmethod
     def step(self, step: int, learn: Work) -> Metrics:
         """Do the work of `step`, counted from 0."""
+
+    @abstractmethod
+    def work_in(self, step: int) -> int:
+        """What a step's time is in proportion to."""
 
     @abstractmethod
     def validate(self, measure: Work) -> Metrics: ...

@@ -1,0 +1,45 @@
+"""QLoRA's frozen weights: 4-bit NormalFloat through bitsandbytes, expanded for one product at a time."""
+
+import torch
+from torch import Tensor
+
+from tutelage.errors import InputError
+
+_BLOCK, _BYTES_AT_ONCE = 64, 1 << 17
+BYTES_A_WEIGHT = 0.5 + 4 / _BLOCK  # with each block's scale
+
+
+class FourBits:
+    def __init__(
+        self, weight: Tensor, inherited: tuple[Tensor, Tensor] | None, dtype: torch.dtype, scratch: Tensor
+    ) -> None:
+        """`weight` is [outputs, inputs]. An earlier adapter stays beside it, as four bits would round it away.
+
+        All layers share `scratch`, so on a CPU an expanded weight lasts only until the next one is asked for.
+        """
+        try:
+            from bitsandbytes import functional
+        except ModuleNotFoundError:
+            raise InputError("qlora needs bitsandbytes. Run `pip install bitsandbytes`.") from None
+
+        self._expand, self._shape = functional.dequantize_4bit, weight.shape
+        self._codes, self._state = functional.quantize_4bit(weight.contiguous(), blocksize=_BLOCK, quant_type="nf4")
+        self._state.dtype = dtype
+        self._scratch = scratch if weight.is_cpu and not weight.numel() % _BLOCK else None
+        self._pairs = torch.cartesian_prod(self._state.code, self._state.code)  # the two weights of each byte
+        self._inherited = inherited and [factor.to(weight.device, dtype) for factor in inherited]
+
+    @torch.no_grad()
+    def __call__(self) -> Tensor:
+        flat = self._expand(self._codes, self._state) if self._scratch is None else self._expanded_in(self._scratch)
+        weight = flat.view(self._shape)
+        return weight.addmm_(self._inherited[1], self._inherited[0]) if self._inherited else weight
+
+    def _expanded_in(self, scratch: Tensor) -> Tensor:
+        """bitsandbytes takes new memory each time, and the holes between the kept activations would double the peak."""
+        flat, pairs = scratch.resize_(self._shape.numel()), self._pairs.view(torch.int64).flatten()
+        pieces = self._codes.flatten().split(_BYTES_AT_ONCE), flat.split(2 * _BYTES_AT_ONCE)
+        for codes, own, scales in zip(*pieces, self._state.absmax.split(2 * _BYTES_AT_ONCE // _BLOCK), strict=True):
+            values = pairs.index_select(0, codes.int()).view(torch.float32).view(-1, _BLOCK)
+            torch.mul(values, scales[:, None], out=own.view(-1, _BLOCK))
+        return flat

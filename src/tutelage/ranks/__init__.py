@@ -1,0 +1,1 @@
+"""The processes that share a job: starting them, watching them and what they tell each other."""

@@ -1,0 +1,1 @@
+"""How the ranks hold a network and join their gradients: each of torch's and DeepSpeed's engines."""

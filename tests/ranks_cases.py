@@ -60,12 +60,12 @@ def train(folder, case, name, **more):
 
 
 def main(folder, plan):
-    from tutelage.jobs import finetuning
+    from tutelage.jobs import preparation
     from tutelage.training.memory import MemoryPlan
 
-    planned = finetuning.plan_memory
+    planned = preparation.plan_memory
     # Small passes, so that the ranks have different numbers of them.
-    finetuning.plan_memory = lambda *given: planned(*given) and MemoryPlan(30, 30)
+    preparation.plan_memory = lambda *given: planned(*given) and MemoryPlan(30, 30)
     for name, case, engine, more in json.loads(Path(plan).read_text()):
         try:
             train(folder, case, name, **ENGINES[engine], **more)

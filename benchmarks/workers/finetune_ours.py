@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-import tutelage.jobs.finetuning  # noqa: F401 (a dry run cannot foretell its imports)
+import tutelage.jobs.dry_run  # noqa: F401 (a dry run cannot foretell its imports)
 from benchmarks.workers.protocol import read_request, write_reply
 from tutelage import Model
 

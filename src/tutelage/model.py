@@ -126,8 +126,11 @@ class Model:
 
     def __copy__(self) -> "Model":
         twin = type(self).__new__(type(self))
-        vars(twin).update(self.__getstate__(), _options=self._options)
+        vars(twin).update(self._state_with_key())
         return twin
+
+    def _state_with_key(self) -> dict[str, Any]:
+        return self.__getstate__() | {"_options": self._options}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
         twin = copy.copy(self)
@@ -155,9 +158,15 @@ class Model:
                 self._other(options.resume_from)
             train_judge = self._other(options.reward_base or self).finetune
             return rlhf(self.finetune, train_judge, lambda *given: self._finetuning(*given).plan(), data, options)
+        from tutelage.data import as_data
         from tutelage.jobs.spreading import trained
 
-        folder = trained(partial(self._finetuning, data), options, self._options)
+        # Ranks read the rows again.
+        data = as_data(data) if isinstance(data, Iterator) else data
+        if isinstance(options.eval_data, Iterator):
+            options = options.model_copy(update={"eval_data": list(options.eval_data)})
+        is_on_a_gpu = self._loan is not None and self._loan.model.device.type == "cuda"
+        folder = trained(partial(self._finetuning, data), options, self._options, is_on_a_gpu)
         gc.collect()  # a network's modules refer to each other, and hold its weights until collected
         if not isinstance(folder, Path):
             return cast("Model", folder)

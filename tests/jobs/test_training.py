@@ -19,7 +19,7 @@ from tiny import (
 )
 
 from tutelage import InputError, Model, RunError
-from tutelage.jobs import finetuning
+from tutelage.jobs import preparation
 from tutelage.stages.sft import Sft
 from tutelage.training import memory
 
@@ -61,7 +61,7 @@ def test_the_loss_curve_is_that_of_transformers_own_loss_under_adamw(tiny, name)
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_accumulated_equals_one_large_batch(tiny, name, algo, monkeypatch):
     whole = tiny(name).finetune(colour_rows(), "sft", algo, "whole", max_steps=3)
-    monkeypatch.setattr(finetuning, "plan_memory", lambda *_: memory.MemoryPlan(25, 25))
+    monkeypatch.setattr(preparation, "plan_memory", lambda *_: memory.MemoryPlan(25, 25))
     parts = tiny(name).finetune(colour_rows(), "sft", algo, "parts", max_steps=3)
     for key in ("loss", "grad_norm"):
         assert [row[key] for row in parts.history] == pytest.approx([row[key] for row in whole.history], rel=1e-4)

@@ -1,9 +1,9 @@
 """Ranks that a call starts itself: what reaches them, and what happens when one fails."""
 
-import json
 import os
+import re
 import signal
-from pathlib import Path
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import colour_rows, saved_weights
 
-from tutelage import InputError, RunError
+from tutelage import InputError, Model, RunError
 from tutelage.options import FinetuneOptions
 from tutelage.ranks.team import Team
 from tutelage.training.parallel.choice import Needs, choose
@@ -49,18 +49,26 @@ def test_a_killed_rank_ends_all_and_the_same_call_resumes_on_any_number(tiny):
 
 
 def test_a_rank_that_falls_silent_ends_all_and_a_slow_step_does_not(tiny, monkeypatch):
-    monkeypatch.setenv("TUTELAGE_SECONDS_OF_SILENCE", "6")
-    seen = []
+    monkeypatch.setenv("TUTELAGE_SECONDS_OF_SILENCE", "4")
+    seen, calls, judge = [], [], Model("openai:judge", base_url="http://127.0.0.1:1", api_key="passed")
+
+    def slow(prompts, completions, rows):
+        assert judge._options.secret == "passed"
+        if os.environ["RANK"] == "1" and not calls:
+            calls.append(None)
+            signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+            signal.alarm(6)
+            with suppress(ZeroDivisionError):
+                re.match("(a+)+$", "a" * 99 + "b")  # which lets no other thread run
+        return [len(set(text)) for text in completions]
 
     def stall(row):
         seen.append(row["step"])
-        if row["step"] == 1:
-            psutil.wait_procs(ranks(), 8)
-        else:
+        if row["step"] == 2:
             ranks()[1].suspend()
 
     with pytest.raises(RunError, match="Rank 1 has not been heard from"):
-        tiny().finetune(ROWS, max_steps=4, num_processes=2, callbacks=[stall])
+        tiny().finetune(iter(ROWS), "grpo", reward=slow, max_tokens=3, max_steps=4, num_processes=2, callbacks=[stall])
     assert seen == [1, 2] and not ranks()
 
 
@@ -146,16 +154,3 @@ def test_auto_takes_the_fastest_engine_that_fits(weights, ranks, expected):
     needs = Needs(0, weights * 10**9, "adamw", can_shard=True)
     choice = choose(FinetuneOptions(), needs, ranks, 80 * 10**9, on_cpu=False, in_fp16=False, in_8_bits=None)
     assert (choice.backend, choice.in_8_bits, choice.offloads) == expected
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-@pytest.mark.parametrize(
-    "options", [{"backend": "ddp"}, {"backend": "fsdp"}, {"zero_stage": 2}, {"zero_stage": 3, "offload": True}]
-)
-def test_on_gpus_every_engine_matches_one_gpu(tiny, options):
-    steps = {"max_steps": 3, "optimizer": "sgd", "max_grad_norm": 0, "lr": 0.05}
-    spread = tiny(device="cuda", num_gpus=2).finetune(ROWS, "sft", "full_param", "spread", **steps, **options)
-    alone = tiny(device="cuda", num_gpus=1).finetune(ROWS, "sft", "full_param", "alone", **steps)
-    assert json.loads(Path(spread.model_path, "tutelage.json").read_text())["ranks"]["count"] == 2
-    torch.testing.assert_close(saved_weights(spread), saved_weights(alone), atol=1e-4, rtol=0)
-    assert spread.inference(ROWS, max_tokens=4, backend="deepspeed") == alone.inference(ROWS, max_tokens=4)

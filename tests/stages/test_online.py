@@ -18,7 +18,7 @@ from tiny import colour_pairs, colour_rows, model_of, save_model, saved_weights
 
 from tutelage import InputError, Model, RunError, losses
 from tutelage.cli import main
-from tutelage.jobs import finetuning
+from tutelage.jobs import preparation
 from tutelage.jobs.functions import fingerprint, load_function
 from tutelage.jobs.rollouts import RolloutPrompts
 from tutelage.training.memory import MemoryPlan
@@ -212,7 +212,7 @@ def test_interruptions_and_micro_batches_change_nothing(ending, monkeypatch, sta
     assert samples[0] == samples[1] and json.loads(samples[0].splitlines()[-1])["step"] == 4
     first = straight.history[0]
     assert max(row["kl_coef"] for row in straight.history) > min(row["kl_coef"] for row in straight.history)
-    monkeypatch.setattr(finetuning, "plan_memory", lambda *_: MemoryPlan(20, 20))
+    monkeypatch.setattr(preparation, "plan_memory", lambda *_: MemoryPlan(20, 20))
     assert train("cut").history[0]["loss"] == pytest.approx(first["loss"], abs=1e-4)
 
 

@@ -12,7 +12,7 @@ from tiny import colour_pairs, colour_rows, load_elsewhere, losses, model_of, re
 
 from tutelage import Data, InputError, Model
 from tutelage.cli import main
-from tutelage.jobs import finetuning
+from tutelage.jobs import preparation
 from tutelage.network.forest import Branch
 from tutelage.network.packed import PackedNetwork
 from tutelage.training.memory import MemoryPlan
@@ -129,7 +129,7 @@ def test_micro_batches_and_interruptions_change_nothing(tiny, monkeypatch, stage
     resumed = train("resumed")
     assert losses(resumed) == losses(straight)
     torch.testing.assert_close(saved_weights(resumed), saved_weights(straight), rtol=0, atol=0)
-    monkeypatch.setattr(finetuning, "plan_memory", lambda *_: MemoryPlan(20, 20))
+    monkeypatch.setattr(preparation, "plan_memory", lambda *_: MemoryPlan(20, 20))
     assert losses(train("cut")) == pytest.approx(losses(straight), abs=1e-4)
 
 

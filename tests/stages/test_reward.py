@@ -21,7 +21,7 @@ from transformers import (
 
 from tutelage import InputError, Model
 from tutelage.cli import main
-from tutelage.jobs import finetuning
+from tutelage.jobs import preparation
 
 PAIRS = colour_pairs(6)
 PROMPTS, ANSWERS = (
@@ -149,9 +149,9 @@ def test_the_command_scores(classifier, capsys):
 
 @pytest.mark.parametrize("name", ["t5", "bart", "gpt_neo"])
 def test_recomputed_activations_change_nothing(tiny, monkeypatch, name):
-    plain, plan = tiny(name).finetune(PAIRS, "reward", max_steps=2), finetuning.plan_memory
+    plain, plan = tiny(name).finetune(PAIRS, "reward", max_steps=2), preparation.plan_memory
     monkeypatch.setattr(
-        finetuning, "plan_memory", lambda own, *rest: own.network.recompute_activations() or plan(own, *rest)
+        preparation, "plan_memory", lambda own, *rest: own.network.recompute_activations() or plan(own, *rest)
     )
     assert losses(tiny(name).finetune(PAIRS, "reward", "lora", "again", max_steps=2)) == pytest.approx(losses(plain))
 

@@ -122,11 +122,10 @@ class Benchmark:
             added, extras = choices(model, chats, options, self.options)
         else:
             logprobs, cut = self._logprobs(model, chats, options)
-            pairs = zip(options, logprobs, strict=True)
-            added, extras = (
-                [{"predict": texts[likeliest(own)], "logprob": own} for texts, own in pairs],
-                {"truncated": cut},
-            )
+            added = [
+                {"predict": texts[likeliest(own)], "logprob": own} for texts, own in zip(options, logprobs, strict=True)
+            ]
+            extras = {"truncated": cut}
         replaced = (*ADDED_FIELDS, REPLY, "logprob")
         rows = [updated(chat.row, shared | own, replaced) for chat, own in zip(chats, added, strict=True)]
         return replace(self.grader.choice_report(rows, found), **extras)

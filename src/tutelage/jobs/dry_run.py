@@ -1,12 +1,21 @@
-"""What `finetune(dry_run=True)` gives."""
+"""`finetune(dry_run=True)`."""
 
-from dataclasses import dataclass
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 from tqdm import tqdm
 
+from tutelage.jobs.finetuning import Finetuning
+from tutelage.jobs.preparation import Preparation
+from tutelage.network import pages
 from tutelage.network.forest import Branch
+from tutelage.progress import silenced
+from tutelage.ranks.team import Team
+from tutelage.stages.pretrain import validated_rows
+from tutelage.training.forecast import MOST_STEPS, peak_memory, seconds_of
 
 _SHOWN = 2000  # characters
 
@@ -28,7 +37,28 @@ class Forecast:
     __repr__ = __str__
 
 
-def marked(branch: Branch, tokenizer: Any, has_targets: bool) -> str:
+def forecast(job: Finetuning, team: Team) -> Forecast:
+    options, device, started = job.options, job.model.loader.device, time.perf_counter()
+    with ExitStack() as stack:
+        peak = stack.enter_context(peak_memory(device))
+        preparation = Preparation(job, team, stack)
+        train, valid, settings = job.plan()
+        loop = preparation.loop(train, valid, replace(settings, steps=min(settings.steps, MOST_STEPS)))
+        if valid:
+            rows = len(validated_rows(valid)) if job.seq_len else len(valid)
+            preparation.thinning = loop.stage.thinning = max(1, rows // (2 * settings.batch_size))
+        stack.enter_context(pages.reusing_memory(device))
+        seconds = time.perf_counter() - started
+        with silenced():
+            seconds += seconds_of(loop, settings)
+        chosen = {"algo": options.algorithm, "steps": settings.steps, "batch_size": settings.batch_size}
+        chosen |= {"optimizer": settings.optimizer, "lr": settings.schedule.lr, **preparation.setup}
+        example = _marked(train.branches([0])[0], job.model.renderer.tokenizer, options.stage != "reward")
+        counts = {"rows": len(train), "validation_rows": len(valid or ()), **train.counts()}
+        return Forecast(example, counts, chosen, seconds, max(team.gathered(peak())))
+
+
+def _marked(branch: Branch, tokenizer: Any, has_targets: bool) -> str:
     scored, parts = set(branch.scored.tolist() if has_targets else ()), []
     if branch.source is not None:
         parts.append(tokenizer.decode(branch.source.tolist()) + "\n→ ")

@@ -34,7 +34,7 @@ class Fitting:
                 f"{'Training' if options.lora else 'Training every weight'} needs about {needed / 1e9:.1f} GB, and the "
                 f"{loader.device} has {self._room / 1e9:.1f} GB free. {self._cure(optimizer)}"
             )
-        loader.will_be_sharded = self.choice.is_sharded
+        loader.will_be_sharded, loader.copies = self.choice.is_sharded, team.on_this_machine
 
     def to_come(self, trained: int) -> int:
         """The bytes of gradients and the optimizer's state on a rank."""
@@ -60,6 +60,9 @@ class Fitting:
         """What would fit."""
         if self._loader.is_fresh:
             return "Choose a smaller configuration."
+        offloaded = self._needs.on_a_rank(state=0)
+        if self._loader.device.type == "cuda" and offloaded < self._room and not self.choice.offloads:
+            return "Set offload=True, which needs DeepSpeed, or use algo='lora'."
         for algo in ("lora", "qlora"):
             needs = _needs_of(self._loader, self._options.model_copy(update={"algo": algo}), optimizer)
             if needs.on_a_rank() < self._room:

@@ -13,6 +13,7 @@ from tutelage.jobs.answerer import Job
 from tutelage.jobs.asking import Asker, Prompt
 from tutelage.jobs.sampler import Finished, Prompts, Sampler
 from tutelage.jobs.seeds import Seeds
+from tutelage.jobs.servers import Work
 from tutelage.options import GenerateOptions
 from tutelage.progress import Progress
 
@@ -61,7 +62,7 @@ class EngineSampler(Sampler):
         """Check every prompt. Returns the engine's steps, and how many prompts they answer."""
         options, seeds, kept, tokens, left = self._options, Seeds(self._options, count), [], 0, 0
         # A server searches no beams, may not honour a seed, and cannot wait for reasoning to end.
-        suits_a_server = options.num_beams == 1 and options.seed is None
+        suits_a_server = options.num_beams == 1 and options.seed is None and not is_streamed
         for prompt in starmap(self._render, enumerate(prompts())):
             seeds.note(b"".join(prompt.branch.order()))
             tokens += prompt.size
@@ -75,7 +76,7 @@ class EngineSampler(Sampler):
         windows = self._windows(kept if len(kept) == left else again, seeds)
         if is_streamed:
             windows = ([replace(request, is_streamed=True) for request in window] for window in windows)
-        engine = self._model.engine_for(options, left * options.n * suits_a_server)
+        engine = self._model.engine_for(options, Work(left * options.n, suits_a_server, is_streamed))
         return engine.run(windows, self._asker.chooser, self._job.batch_scale), left
 
     def _windows(self, prompts: Iterable[Prompt], seeds: Seeds) -> Iterator[list[Request]]:

@@ -19,7 +19,7 @@ from tutelage.files import writing
 from tutelage.jobs.answerer import Job
 from tutelage.jobs.generating import EngineSampler
 from tutelage.jobs.prompts import rendered_prompt
-from tutelage.jobs.servers import Servers
+from tutelage.jobs.servers import Servers, Work
 from tutelage.network.base import Network
 from tutelage.network.families import context_length, position_limit
 from tutelage.network.loading import Loader
@@ -100,9 +100,9 @@ class OpenModel:
                 self._padded = padded
             return self.network
 
-    def engine_for(self, options: BackendOptions, answers: int = 0) -> Engine:
+    def engine_for(self, options: BackendOptions, work: Work = Work()) -> Engine:  # noqa: B008
         with self._loading:
-            remote = self._is_servable and self.servers.engine(options, answers, self._drop_network)
+            remote = self._is_servable and self.servers.engine(options, work, self._drop_network)
             return remote or self.engine(options.backend)
 
     def engine(self, backend: str) -> NativeEngine | PaddedEngine:

@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from tutelage.network.forest import Branch
 from tutelage.network.loading import Loader
 from tutelage.options import ModelOptions
 from tutelage.progress import silenced
-from tutelage.ranks.launching import Layout, workers
+from tutelage.ranks.launching import Layout, ready, workers
 from tutelage.store.locate import ModelFiles
 
 if TYPE_CHECKING:
@@ -28,6 +27,8 @@ if TYPE_CHECKING:
 
 
 class Replicas:
+    is_for_one_run = False
+
     def __init__(self, files: ModelFiles, options: ModelOptions, layout: Layout) -> None:
         self.layout, self._turn = layout, threading.Lock()
         with ExitStack() as stack:
@@ -35,6 +36,13 @@ class Replicas:
             self.stop = weakref.finalize(self, stack.pop_all().close)
 
     def run(self, windows: Iterable[Sequence[Request]], chooser: Chooser, scale: float = 1) -> Iterator[list[Search]]:
+        try:
+            yield from self._run(windows, chooser, scale)
+        finally:
+            if self.is_for_one_run:
+                self.stop()
+
+    def _run(self, windows: Iterable[Sequence[Request]], chooser: Chooser, scale: float) -> Iterator[list[Search]]:
         for window in windows:
             ordered = sorted(window, key=lambda request: request.prompt.order())
             sent = [(each.key[0].rendered, each.max_tokens, each.seed) for each in ordered]
@@ -56,8 +64,7 @@ class Replicas:
                 for number, worker in enumerate(self._workers):
                     worker.send((sampling, {int(at): items[at] for at in np.flatnonzero(owners == number)}))
                 while left:
-                    ready: Any = wait(self._workers)[0]  # type: ignore[type-var]
-                    kind, content = ready.receive()
+                    kind, content = ready(self._workers)[0].receive()
                     if kind in ("error", "death"):
                         raise content
                     if kind == "news":

@@ -83,6 +83,8 @@ def generate(open_model: Callable[[], "Answerer"], prompts: Any, options: Genera
 def stream(open_model: Callable[[], "Answerer"], prompt: Any, options: GenerateOptions) -> Iterator[str]:
     if options.n > 1 or options.num_beams > 1 or options.logprobs or options.batch:
         raise InputError("A stream is the text of one answer. For n, num_beams, logprobs or batch, use generate.")
+    if options.backend == "deepspeed":
+        raise InputError("One answer needs only one engine. Leave backend out.")
     chats = list(conversations(prompt))
     if len(chats) != 1:
         raise InputError(f"A stream answers one prompt, not {len(chats)}. For several, use generate.")

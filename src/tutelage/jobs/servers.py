@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,15 @@ _STARTABLE, _REMOTE = ("vllm", "sglang"), ("vllm", "sglang", "openai")
 _ANSWERS_WORTH_A_START = 2000
 
 
+@dataclass(frozen=True)
+class Work:
+    """What a call has for an engine to sample."""
+
+    answers: int = 0
+    suits_a_server: bool = False
+    is_streamed: bool = False
+
+
 class Servers:
     def __init__(self, loader: Loader, name: str, save_merged: Callable[[Path], None]) -> None:
         self._loader, self._options, self._name, self._save_merged = loader, loader.options, name, save_merged
@@ -42,8 +51,8 @@ class Servers:
         options.refuse_overruled({"a model that is not an API model (openai:NAME)": FOR_API_MODELS})
         if backend != "deepspeed" or self._is_on_gpu:
             options.refuse_overruled({"anything but the backend deepspeed on a CPU": ["num_processes"]})
-        if backend == "deepspeed" and (reason := self._why_only_here()):
-            raise InputError(f"Other processes cannot run this model: {reason}. Set backend to auto.")
+        if (backend == "deepspeed" or (self._options.num_gpus or 1) > 1) and (reason := self._why_only_here()):
+            raise InputError(f"Other processes cannot run this model: {reason}. Use one GPU.")
         if backend in ("native", "transformers", "serial") and (self._options.num_gpus or 1) > 1:
             raise InputError(f"The backend {backend} uses one GPU. Set backend to auto, or num_gpus=1.")
         if backend == "openai" and not has_url:
@@ -56,14 +65,14 @@ class Servers:
         elif reason := self._why_unservable():
             raise InputError(f"vLLM and SGLang cannot run this model: {reason}. Use the built-in engine.")
 
-    def engine(self, options: BackendOptions, answers: int, make_room: Callable[[], None]) -> Engine | None:
-        """None for the engines in this process. `answers` is 0 for work that a server could not do as well."""
+    def engine(self, options: BackendOptions, work: Work, make_room: Callable[[], None]) -> Engine | None:
+        """None for the engines in this process."""
         backend = options.backend
         if self._options.base_url is not None:
             return self._given(options)
         if backend in _STARTABLE:
             return self._own(backend, options, make_room)
-        if backend == "auto" and (chosen := self._worth_starting(options, answers)):
+        if backend == "auto" and (chosen := work.suits_a_server and self._worth_starting(options, work.answers)):
             was_running = self._started is not None
             try:
                 # One that nobody asked for must not keep the GPUs from the caller's next model.
@@ -71,8 +80,11 @@ class Servers:
             except TutelageError as error:
                 self._has_failed = True
                 say(f"{str(error).splitlines()[0]} Going on with the built-in engine.")
-        if backend == "deepspeed" or (backend == "auto" and self._is_worth_spreading(answers)):
-            return self._spread(options, make_room)
+        is_asked_for = backend == "deepspeed" or (backend == "auto" and (self._options.num_gpus or 1) > 1)
+        if not work.is_streamed and (is_asked_for or (backend == "auto" and self._is_worth_spreading(work.answers))):
+            replicas = self._spread(options, make_room)
+            replicas.is_for_one_run = not is_asked_for
+            return replicas
         self.stop()
         return None
 
@@ -85,9 +97,8 @@ class Servers:
             self._replicas = None
 
     def _is_worth_spreading(self, answers: int) -> bool:
-        if not self._is_on_gpu or self._why_only_here() or (self._options.num_gpus or gpu_count()) == 1:
-            return False
-        return bool(self._options.num_gpus or self._replicas) or answers >= _ANSWERS_WORTH_A_START
+        has_several = self._is_on_gpu and self._options.num_gpus is None and gpu_count() > 1
+        return has_several and answers >= _ANSWERS_WORTH_A_START and not self._why_only_here()
 
     def _spread(self, options: BackendOptions, make_room: Callable[[], None]) -> "Replicas":
         from tutelage.jobs.replicas import Replicas
@@ -103,7 +114,7 @@ class Servers:
 
     def _worth_starting(self, options: Any, answers: int) -> str | None:
         """On a CPU the built-in engine is the faster, and on a GPU a server first takes a minute to start."""
-        if not answers or not self._is_on_gpu or self._has_failed or self._why_unservable():
+        if not self._is_on_gpu or self._has_failed or self._why_unservable():
             return None
         if self._started is None and answers < _ANSWERS_WORTH_A_START and (self._options.num_gpus or 1) == 1:
             return None

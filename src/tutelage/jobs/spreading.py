@@ -20,15 +20,19 @@ if TYPE_CHECKING:
 Prepare = Callable[[FinetuneOptions], "Finetuning"]
 
 
-def trained(prepare: Prepare, options: FinetuneOptions, setup: ModelOptions) -> "Path | Forecast":
-    """The result's folder, or a dry run's forecast."""
+def trained(prepare: Prepare, options: FinetuneOptions, setup: ModelOptions, is_on_a_gpu: bool) -> "Path | Forecast":
+    """The result's folder, or a dry run's forecast. `is_on_a_gpu` says that the user has put the model on one."""
     if is_launched():
         options.refuse_overruled({"torchrun, which starts the ranks": ["num_processes"]})
         with joined() as team:
-            return prepare(options).result(team)
+            return _result(prepare(options), team)
+    if is_on_a_gpu and setup.num_gpus is None:
+        setup = setup.model_copy(update={"num_gpus": 1})
     job = prepare(options)  # whose faults show before any process starts
     if (layout := layout_of(options, setup)) is None or job.is_finished():
-        return job.result(Team())
+        return _result(job, Team())
+    if is_on_a_gpu and not layout.on_cpu:
+        raise InputError("Every rank would get this model on the same GPU. Move it to the CPU, or set num_gpus=1.")
 
     def on_news(row: dict[str, Any]) -> None:
         for callback in options.callbacks:
@@ -58,4 +62,11 @@ def layout_of(options: FinetuneOptions, setup: ModelOptions) -> Layout | None:
 def _as_a_rank(prepare: Prepare, options: FinetuneOptions, has_callbacks: bool, line: "Line") -> "Path | Forecast":
     """Callbacks run in the caller's process, where their effects are wanted."""
     with joined(lambda message: line.send("error", RunError(message))) as team:
-        return prepare(options.model_copy(update={"callbacks": (line.ask,) * has_callbacks})).result(team)
+        return _result(prepare(options.model_copy(update={"callbacks": (line.ask,) * has_callbacks})), team)
+
+
+def _result(job: "Finetuning", team: Team) -> "Path | Forecast":
+    from tutelage.jobs.dry_run import forecast
+    from tutelage.jobs.training import train
+
+    return forecast(job, team) if job.options.dry_run else train(job, team)

@@ -30,6 +30,7 @@ from tutelage.store.locate import ModelFiles
 class Loader:
     weights_in_memory = False  # whether they are there already, so that loading takes none
     is_fresh = _is_in_4_bits = False
+    copies = 1  # that this machine loads at once
     will_be_sharded = False  # then a network to train stays on the CPU, for its engine to move piece by piece
 
     def __init__(self, files: ModelFiles, options: ModelOptions) -> None:
@@ -157,7 +158,7 @@ class Loader:
 
     def _model(self, vocabulary_size: int, in_fp32: bool, bytes_on_device: float) -> tuple[Any, Adapter | None]:
         stored = 4 if in_fp32 else (self.config.dtype or torch.float32).itemsize * (not self.weights_in_memory)
-        stored *= not self._is_in_4_bits
+        stored *= self.copies * (not self._is_in_4_bits)
         for device, size in ((torch.device("cpu"), stored), (self.device, bytes_on_device)):
             hardware.check_fits(int(self.parameter_count * size), device, "Loading this model")
         model = self.weights(self.files.base, torch.float32 if in_fp32 else "auto")

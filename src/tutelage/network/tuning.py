@@ -150,7 +150,7 @@ class LoraTuning:
         )
 
     def stored(self, folder: Path) -> Weights:
-        saved, found = load_file(folder / ADAPTER_WEIGHTS), {}
+        saved, found = load_file(folder / ADAPTER_WEIGHTS), Weights()
         for name in self._updates:
             down, up = (saved[key] for key in factor_keys(name))
             found |= dict(zip(_factor_names(name), (down[-self._rank :], up[:, -self._rank :]), strict=True))
@@ -182,7 +182,7 @@ class LoraTuning:
         room = inherited_rank + self._rank - len(down)
         down, up = functional.pad(down, (0, 0, 0, room)), functional.pad(up / self._scale, (0, room))
         if name in self._updates:
-            down[inherited_rank:], up[:, inherited_rank:] = map(weights.get, _factor_names(name))
+            down[inherited_rank:], up[:, inherited_rank:] = (weights[own] for own in _factor_names(name))
         return down, up
 
 
@@ -198,7 +198,7 @@ class _TokenRows(nn.Module):
         self.values = nn.Parameter(table.detach()[self.ids])
 
     def forward(self, table: Tensor) -> Tensor:
-        return table.index_copy(0, self.ids, self.values) if self.on else table
+        return table.index_copy(0, self.ids.to(table.device), self.values) if self.on else table
 
 
 def _factor_names(layer: str) -> tuple[str, str]:

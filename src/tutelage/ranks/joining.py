@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -22,7 +23,7 @@ from tutelage.ranks.team import Team
 STORE_FILE = "TUTELAGE_RANKS_FILE"  # on one machine, in place of a port
 _SECONDS_OF_SILENCE, _SECONDS_BETWEEN_BEATS = 40, 1
 _TO_GATHER, _FOR_A_STEP = timedelta(minutes=30), timedelta(days=7)  # a slow step is no fault
-_FAILURE = "failure"
+_FAILURE, _PATIENCE = "failure", "TUTELAGE_SECONDS_OF_SILENCE"
 
 
 def _leave(message: str) -> None:
@@ -36,7 +37,8 @@ def joined(report: Callable[[str], None] = _leave) -> Iterator[Team]:
         _start_group()
     team = Team(dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)), has_group=True)
     run = team.leading(lambda: uuid.uuid4().hex)  # a script may train several times
-    store = dist.PrefixStore(run, dist.distributed_c10d._get_default_store().clone())
+    shared: Any = dist.distributed_c10d._get_default_store()
+    store = dist.PrefixStore(run, shared.clone())
     with ExitStack() as stack:
         stack.enter_context(progress.silenced(not team.leads))
         if threading.current_thread() is threading.main_thread():
@@ -79,6 +81,10 @@ class _Heart:
         self._store, self._team, self._report = store, team, report
         self._stopped, self._watched = threading.Event(), (team.rank + 1) % team.size
         self._heard, self._failure = time.monotonic(), ""
+        process, self._neighbour = team.gathered(os.getpid())[self._watched], None
+        if self._watched // team.on_this_machine == team.rank // team.on_this_machine:
+            with suppress(psutil.Error):
+                self._neighbour = psutil.Process(process)
         for work in (self._beat, self._listen):
             threading.Thread(target=work, name="tutelage-heart", daemon=True).start()
 
@@ -96,18 +102,24 @@ class _Heart:
                     self._failure = self._store.get(_FAILURE).decode()
 
     def _listen(self) -> None:
-        silence, heard, most = 0, self._heard, float(os.environ.get("TUTELAGE_SECONDS_OF_SILENCE", _SECONDS_OF_SILENCE))
+        silence, heard, most = 0, self._heard, float(os.environ.get(_PATIENCE, _SECONDS_OF_SILENCE))
         # Counted in waits and not by the clock, so that a job which was suspended as a whole goes on.
         while not self._stopped.wait(_SECONDS_BETWEEN_BEATS):
             silence, heard = (silence + _SECONDS_BETWEEN_BEATS) * (heard == self._heard), self._heard
-            if silence >= most:
-                self._failure = f"Rank {self._watched} has not been heard from for {most:g} seconds."
+            if silence >= most and not self._is_busy():
+                self._failure = f"Rank {self._watched} has not been heard from for {most:g} seconds ({_PATIENCE})."
                 telling = threading.Thread(target=self._tell_all, daemon=True)
                 telling.start()
                 telling.join(2)
             if self._failure:
                 self._report(self._failure)
                 os._exit(1)
+
+    def _is_busy(self) -> bool:
+        """A long call that holds the interpreter's lock, such as a regular expression, keeps a rank from beating."""
+        with suppress(psutil.Error):
+            return self._neighbour is not None and self._neighbour.status() == psutil.STATUS_RUNNING
+        return False
 
     def _tell_all(self) -> None:
         with suppress(dist.DistError):

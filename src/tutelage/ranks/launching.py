@@ -1,5 +1,7 @@
 """Starting this machine's ranks, so that the user needs no launcher, and ending them all as one."""
 
+import gc
+import io
 import os
 import signal
 import socket
@@ -11,10 +13,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 import psutil
+import torch
 
 from tutelage.addresses import LOOPBACK_INTERFACE, ON_LOOPBACK
 from tutelage.errors import InputError, RunError
@@ -34,6 +37,14 @@ class Layout:
 def is_launched() -> bool:
     """By the user's own torchrun, or by anything else that sets its variables."""
     return {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() and os.environ["WORLD_SIZE"] != "1"
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A model keeps its key, as this pickle reaches no file."""
+        if not isinstance(value, type) and hasattr(type(value), "_state_with_key"):
+            return object.__new__, (type(value),), value._state_with_key()
+        return super().reducer_override(value)
 
 
 class Worker:
@@ -85,12 +96,15 @@ def workers(job: Callable[[Any], Any], layout: Layout) -> Iterator[list[Worker]]
     if os.name != "posix":
         raise InputError("Several processes need Linux or macOS. Set num_gpus=1.")
     try:
-        pickled = cloudpickle.dumps(job)
+        _Pickler(pickled := io.BytesIO()).dump(job)
     except Exception as error:
         raise InputError(
             f"This call cannot be sent to other processes ({error}). Have its functions open files and connections "
             "themselves."
         ) from None
+    if torch.cuda.is_initialized():  # what this process has cached would not be free for them
+        gc.collect()
+        torch.cuda.empty_cache()
     with ExitStack() as stack:
         node, shared = _meeting(layout, stack.enter_context(tempfile.TemporaryDirectory()))
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -101,7 +115,7 @@ def workers(job: Callable[[Any], Any], layout: Layout) -> Iterator[list[Worker]]
         started = []
         for local in range(layout.processes):
             rank = node * layout.processes + local
-            started.append(Worker(rank, pickled, shared | {"RANK": str(rank), "LOCAL_RANK": str(local)}))
+            started.append(Worker(rank, pickled.getvalue(), shared | {"RANK": str(rank), "LOCAL_RANK": str(local)}))
             stack.callback(started[-1].end)
         for worker in started:
             worker.begin()
@@ -111,31 +125,28 @@ def workers(job: Callable[[Any], Any], layout: Layout) -> Iterator[list[Worker]]
 def run_ranks(job: Callable[[Any], Any], layout: Layout, on_news: Callable[[Any], None]) -> Any:
     """The job's result. The first Ctrl-C lets the ranks save their step, and a second ends them."""
     with workers(job, layout) as started:
-        results, is_interrupted = {}, False
+        results, is_interrupted = dict[Worker, Any](), False
         while len(results) < len(started):
+            kind = ""
             try:
-                for worker in wait([each for each in started if each not in results]):
-                    assert isinstance(worker, Worker)
-                    kind, content = worker.receive()
-                    if kind in ("error", "death"):
-                        raise _Over(kind, content)
-                    if kind == "result":
-                        results[worker] = content
-                    elif kind == "news":
-                        try:
-                            on_news(content)
-                        except KeyboardInterrupt:
-                            is_interrupted = _interrupt(started, is_interrupted)
-                        worker.send(None)
+                worker = ready([each for each in started if each not in results])[0]
+                kind, content = worker.receive()
+                if kind == "result":
+                    results[worker] = content
+                elif kind == "news":
+                    on_news(content)
             except KeyboardInterrupt:
                 is_interrupted = _interrupt(started, is_interrupted)
-            except _Over as over:
-                raise _cause(*over.args, [each for each in started if each is not worker]) from None
+            if kind == "news":
+                worker.send(None)
+            elif kind in ("error", "death"):
+                raise _cause(kind, content, [each for each in started if each is not worker])
         return results[started[0]]
 
 
-class _Over(Exception):
-    pass
+def ready(among: Any, seconds: float | None = None) -> list[Worker]:
+    """Those that have something to say."""
+    return cast("list[Worker]", wait(among, seconds))
 
 
 def _interrupt(started: list[Worker], is_second: bool) -> bool:
@@ -148,8 +159,8 @@ def _interrupt(started: list[Worker], is_second: bool) -> bool:
 
 def _cause(kind: str, error: BaseException, others: list[Worker]) -> BaseException:
     """A rank that dies says nothing, and the others' errors only follow from that."""
-    while kind != "death" and others and (ready := wait(others, _SECONDS_FOR_A_CAUSE)):
-        worker: Any = ready[0]
+    while kind != "death" and others and (speaking := ready(others, _SECONDS_FOR_A_CAUSE)):
+        worker = speaking[0]
         later, content = worker.receive()
         if later == "death":
             kind, error = later, content

@@ -48,7 +48,7 @@ class Line(io.TextIOBase):
 def main() -> None:
     line = Line(Connection(int(sys.argv[1])))
     sys.path[:], line.is_terminal, job = line.received.get()
-    sys.stderr = line  # type: ignore[assignment]
+    sys.stderr = line
     try:
         try:
             work = pickle.loads(job)

@@ -46,6 +46,7 @@ def _timed(work: Callable[[], object]) -> float:
 def peak_memory(device: torch.device) -> Iterator[Callable[[], int]]:
     """The device's, or on a CPU the whole process's, since the block began."""
     if device.type == "cuda":
+        torch.cuda.init()
         torch.cuda.reset_peak_memory_stats(device)
         yield lambda: torch.cuda.max_memory_reserved(device)
         return

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -33,6 +34,7 @@ class Zero(Parallel):
         os.environ.setdefault("DS_ACCELERATOR", self.network.device.type)
         import deepspeed
 
+        warnings.filterwarnings("ignore", r".*(all_gather_into|reduce_scatter)_tensor", FutureWarning)
         deepspeed.utils.logger.setLevel(logging.ERROR)
         # On a CPU it would compile a kernel that only inference uses.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

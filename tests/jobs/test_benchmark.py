@@ -160,11 +160,11 @@ def test_a_function_and_a_reward_model_grade_as_they_reward(tiny):
 def test_a_killed_benchmark_resumes_and_another_call_does_not_take_its_work(tiny, monkeypatch, task, rows, options):
     whole, add, added = tiny().benchmark(task, rows, **options), Journal.add, []
 
-    def counting(journal, index, fields):
+    def counting(journal, index, fields, **how):
         if len(added) == most:
             raise KeyboardInterrupt
         added.append(index)
-        add(journal, index, fields)
+        add(journal, index, fields, **how)
 
     monkeypatch.setattr(Journal, "add", counting)
     most = 3

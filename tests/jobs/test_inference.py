@@ -39,10 +39,10 @@ def added(monkeypatch):
 
     seen, add = Added(), Journal.add
 
-    def counting(journal, index, fields):
+    def counting(journal, index, fields, **how):
         if len(seen) == seen.limit:
             raise KeyboardInterrupt
-        add(journal, index, fields)
+        add(journal, index, fields, **how)
         seen.append(index)
 
     monkeypatch.setattr(Journal, "add", counting)
@@ -177,8 +177,8 @@ def test_a_killed_command_resumes_and_leaves_only_its_output(tiny, tiny_folder, 
     ]
     script = (
         "import sys; from tutelage.cli import main; from tutelage.data.journal import Journal; add = Journal.add\n"
-        "def waiting(journal, *row):\n"
-        "    add(journal, *row)\n"
+        "def waiting(journal, *row, **how):\n"
+        "    add(journal, *row, **how)\n"
         "    if journal.done == 5: print('five', flush=True); sys.stdin.read()\n"
         "Journal.add = waiting; main(sys.argv[1:])"
     )

@@ -200,10 +200,10 @@ def test_a_process_killed_while_saving_resumes(tiny, tiny_folder):
     script = f"""
 import os, signal
 from tutelage import Model
-from tutelage.training.optimizer import Optimizer
+from tutelage.training import checkpoints
 def arm(row):
     if row["step"] == 3:
-        Optimizer.save = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        checkpoints.save_file = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 model = Model({str(tiny_folder("llama"))!r}, template_type="plain", precision="fp32", device="cpu")
 model.finetune({colour_rows()}, result_model_name="killed", max_steps=5, save_steps=2, callbacks=[arm])
 """

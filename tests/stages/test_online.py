@@ -62,7 +62,7 @@ def plain_descent(monkeypatch):
     """Adam would hide a wrong scale."""
 
     def step(optimizer, lr):
-        for parameter in optimizer._parameters.values():
+        for parameter in (optimizer._weights | optimizer._heads).values():
             if parameter.grad is not None:
                 parameter.data -= lr * parameter.grad
         optimizer.drop_gradients()

@@ -66,12 +66,15 @@ class Optimizer:
     def part(whole: Tensor, like: Tensor) -> Tensor:
         return whole.to(like.device, copy=True)
 
+    @staticmethod
+    def norm_of(of_weights: list[Tensor], of_heads: list[Tensor]) -> Tensor:
+        return nn.utils.get_total_norm(of_weights + of_heads)
+
     def clip(self, loss_scale: float = 1) -> float | None:
         """Also takes the loss's scale out of the gradient. Returns its norm before clipping, if that is known yet."""
         self._join_head_gradients()
         kinds = [[each.grad for each in own.values() if each.grad is not None] for own in (self._weights, self._heads)]
-        norms = [self.whole(nn.utils.get_total_norm(gradients)) for gradients in kinds if gradients]
-        norm = nn.utils.get_total_norm(norms) / loss_scale
+        norm = self.norm_of(*kinds) / loss_scale
         shrunk = self._max_norm / (norm + 1e-6) if self._max_norm and norm > self._max_norm else 1
         for gradients in filter(None, kinds) if shrunk != 1 or loss_scale != 1 else ():
             torch._foreach_mul_(gradients, float(shrunk / loss_scale))

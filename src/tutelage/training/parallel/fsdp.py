@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.utils import get_total_norm
 
 from tutelage.training.optimizer import Heads, Optimizer
 from tutelage.training.parallel.base import Parallel, Root, Weights, shard_products, units_of, without_hooks
@@ -26,6 +27,10 @@ def _part(whole: Tensor, like: Tensor) -> Tensor:
 
 class _ShardedOptimizer(Optimizer):
     whole, part = staticmethod(_whole), staticmethod(_part)
+
+    @staticmethod
+    def norm_of(of_weights: list[Tensor], of_heads: list[Tensor]) -> Tensor:
+        return get_total_norm([_whole(get_total_norm(of_weights)), *of_heads])
 
 
 class Fsdp(Parallel):

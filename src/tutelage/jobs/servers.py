@@ -180,10 +180,8 @@ class Servers:
         for field in ("id", "root"):
             for card in connection.models:
                 name = str(card.get(field))
-                if self._name == name or self._loader.files.location in (
-                    name,
-                    os.path.realpath(name) * os.path.isabs(name),
-                ):
+                place = os.path.realpath(name) if os.path.isabs(name) else name
+                if name == self._name or place == self._loader.files.location:
                     return RemoteEngine(connection, card["id"], options)
         served = ", ".join(repr(each["id"]) for each in connection.models)
         raise InputError(

@@ -23,7 +23,7 @@ from tutelage.ranks.team import Team
 STORE_FILE = "TUTELAGE_RANKS_FILE"  # on one machine, in place of a port
 _SECONDS_OF_SILENCE, _SECONDS_BETWEEN_BEATS = 40, 1
 _TO_GATHER, _FOR_A_STEP = timedelta(minutes=30), timedelta(days=7)  # a slow step is no fault
-_FAILURE, _PATIENCE = "failure", "TUTELAGE_SECONDS_OF_SILENCE"
+_FAILURE, _REFUSAL, _PATIENCE = "failure", "refusal", "TUTELAGE_SECONDS_OF_SILENCE"
 
 
 def _leave(message: str) -> None:
@@ -47,12 +47,15 @@ def joined(report: Callable[[str], None] = _leave) -> Iterator[Team]:
         stack.callback(_Heart(store, team, report).stop)
         try:
             yield team
+        except TutelageError as error:
+            with suppress(dist.DistError):  # usually all raise it; if not, the others find it as they lose this rank
+                store.set(_REFUSAL, f"Rank {team.rank}: {error}")
+            raise
         except Exception as error:
-            if isinstance(error, TutelageError):
-                raise
             # The first to fail is the cause, and the others only lose their connections to it.
             message = f"Rank {team.rank} failed. {''.join(traceback.format_exception(error)).rstrip()}"
             with suppress(dist.DistError):
+                message = store.get(_REFUSAL).decode() if store.check([_REFUSAL]) else message
                 message = store.compare_set(_FAILURE, "", message).decode()
             raise RunError(message) from None
         team.gathered(None)

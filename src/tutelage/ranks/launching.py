@@ -21,6 +21,7 @@ import torch
 
 from tutelage.addresses import LOOPBACK_INTERFACE, ON_LOOPBACK
 from tutelage.errors import InputError, RunError
+from tutelage.ranks.joining import STORE_FILE
 from tutelage.store.manifest import read_json
 
 CONFIG = Path("abstractions_config.json")
@@ -172,7 +173,7 @@ def _cause(kind: str, error: BaseException, others: list[Worker]) -> BaseExcepti
 def _meeting(layout: Layout, folder: str) -> tuple[int, dict[str, str]]:
     """This machine's number, and the variables by which the ranks find each other."""
     if layout.nodes == 1:
-        return 0, ON_LOOPBACK | {"TUTELAGE_RANKS_FILE": os.path.join(folder, "ranks")}
+        return 0, ON_LOOPBACK | {STORE_FILE: os.path.join(folder, "ranks")}
     address = (read_json(CONFIG).get("multinode_master_addr") if CONFIG.exists() else None) or None
     address, _, port = (os.environ.get("MASTER_ADDR") or address or "").partition(":")
     node = os.environ.get("NODE_RANK") or os.environ.get("SLURM_NODEID") or ""

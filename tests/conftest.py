@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 from pathlib import Path
@@ -5,6 +6,13 @@ from pathlib import Path
 import pytest
 
 _TEST_DATA = os.environ.get("TUTELAGE_TEST_DATA") and Path(os.environ["TUTELAGE_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Each `finetune` and `unload` collects garbage, and would go through the libraries' million objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Runs that every engine must agree on. As a script, under torchrun, it trains those of a plan."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -71,6 +72,7 @@ def main(folder, plan):
             train(folder, case, name, **ENGINES[engine], **more)
         except TutelageError as error:
             Path(folder, f"{name}.error").write_text(str(error))
+        gc.freeze()  # or the next run's collections would go through the libraries' objects again
 
 
 if __name__ == "__main__":

@@ -74,6 +74,7 @@ def test_a_rank_that_falls_silent_ends_all_and_a_slow_step_does_not(tiny, monkey
 
 def test_ctrl_c_saves_the_step_and_the_ranks_listen_on_loopback_only(tiny, capsys):
     addresses = set()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
     def interrupt(row):
         addresses.update(each.laddr.ip for rank in ranks() for each in rank.net_connections())

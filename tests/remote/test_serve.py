@@ -104,7 +104,9 @@ def test_clients_with_different_options_share_steps_and_get_what_they_would_alon
         body = {"messages": SAY, "max_tokens": 9, "return_token_ids": True}
         replies = list(pool.map(lambda own: httpx2.post(f"{url}/chat/completions", json=body | own, timeout=60), kinds))
     expected = [model.generate("say", max_tokens=9, **own)[0][0].token_ids for own in kinds]
-    assert [each.json()["choices"][0]["token_ids"] for each in replies] == expected and max(widths) >= 4
+    assert [each.json()["choices"][0]["token_ids"] for each in replies] == expected and max(widths) >= (
+        3 if name == "gpt_neo" else 5
+    )  # which joins no running batch
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -41,13 +41,17 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+def scratch_path(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex[:8]}-{path.name}")
+
+
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, put: Callable[[Path, Path], object] = Path.replace) -> Iterator[Path]:
     """Yield a scratch path to create as a file or a folder; it becomes `path` only if the block succeeds.
 
-    A file replaces an existing one. A folder must be new.
+    A file replaces an existing one. A folder must be new, unless `put` can replace one.
     """
-    scratch = path.with_name(f".{uuid.uuid4().hex[:8]}-{path.name}")
+    scratch = scratch_path(path)
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -55,7 +59,7 @@ def atomic(path: Path) -> Iterator[Path]:
             for file in filter(Path.is_file, [scratch, *scratch.rglob("*")]):
                 with file.open("rb+") as handle:
                     os.fsync(handle.fileno())
-            scratch.replace(path)
+            put(scratch, path)
         finally:
             _remove(scratch)
 

@@ -19,10 +19,12 @@ from tutelage.options import (
     BenchmarkOptions,
     CostOptions,
     EvaluateOptions,
+    ExportOptions,
     FinetuneOptions,
     GenerateOptions,
     InferenceOptions,
     ModelOptions,
+    PushOptions,
     ScoreOptions,
     ServeOptions,
     takes,
@@ -312,6 +314,20 @@ class Model:
             while True:
                 time.sleep(3600)
 
+    @takes(ExportOptions, "format", "quantization")
+    def export(self, path: str | os.PathLike[str], *, options: ExportOptions) -> Path:
+        """Write the model for other programs: as one transformers folder, or as GGUF with a Modelfile."""
+        from tutelage.jobs.exporting import export
+
+        return export(self._open_as_it_is, self.model_name, path, options)
+
+    @takes(PushOptions)
+    def push_to_hub(self, repo_id: str, *, options: PushOptions) -> str:
+        """Upload what `export` writes to a repository on the hub, and return its address."""
+        from tutelage.jobs.exporting import push_to_hub
+
+        return push_to_hub(self._open_as_it_is, self.model_name, repo_id, options)
+
     def unload(self) -> None:
         """Free the weights, and stop a server that was started for them. The next call loads them again."""
         if self._in_use is not None:
@@ -387,10 +403,12 @@ class Model:
 
     def _content_identity(self) -> dict[str, Any]:
         """What stands for this model in the identity of a function that captures it."""
-        if self._is_api:
-            return self._opened().identity()
+        return (self._opened() if self._is_api else self._open_as_it_is()).identity()
+
+    def _open_as_it_is(self) -> "OpenModel | OpenJudge":
+        self._check_trained()
         scores = self._loan.classifies if self._loan else self._files.is_classifier
-        return (self._open_judge(training=False) if scores else self._open()).identity()
+        return self._open_judge(training=False) if scores else self._open()
 
     def _other(self, given: Any) -> "Model":
         """A model that an option names runs where this one does."""

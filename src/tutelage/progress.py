@@ -1,6 +1,7 @@
 """Notices and progress, on standard error: a bar in a terminal or a notebook, plain lines anywhere else."""
 
 import math
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Self
 from tqdm import tqdm
 
 _SECONDS_BETWEEN_LINES = 15
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _is_silent = False
 
 
@@ -25,9 +27,14 @@ def silenced(is_silent: bool = True) -> Iterator[None]:
         _is_silent = earlier
 
 
+def printable(text: str) -> str:
+    """A control character could move the cursor, retitle the window or write to the clipboard. JSON stays JSON."""
+    return _CONTROL.sub(lambda mark: f"\\u{ord(mark[0]):04x}", text)
+
+
 def say(message: str) -> None:
     if not _is_silent:
-        tqdm.write(message, file=sys.stderr)
+        tqdm.write(printable(message), file=sys.stderr)
 
 
 def counted(number: int, noun: str) -> str:

@@ -3,10 +3,9 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from unicodedata import category
 
 from tutelage.errors import TutelageError
-from tutelage.progress import say
+from tutelage.progress import printable, say
 from tutelage.render.messages import Message
 
 _HELP = "/reset starts again, /exit or Ctrl-D ends, Ctrl-C stops an answer, and \\ at a line's end continues it."
@@ -26,7 +25,7 @@ def chat(answer: Callable[[list[Message]], Iterator[str]]) -> None:
             try:
                 for piece in answer(asked):
                     pieces.append(piece)
-                    print(_harmless(piece), end="", flush=True)
+                    print(printable(piece), end="", flush=True)
             except KeyboardInterrupt:
                 pass
             except TutelageError as error:
@@ -46,8 +45,3 @@ def _read(is_typed: bool) -> str | None:
     except EOFError:
         return None
     return said.strip()
-
-
-def _harmless(text: str) -> str:
-    """A control character could move the cursor, retitle the window or write to the clipboard."""
-    return "".join(repr(mark)[1:-1] if category(mark) == "Cc" and mark not in "\n\t" else mark for mark in text)

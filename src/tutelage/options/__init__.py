@@ -5,6 +5,7 @@ from tutelage.options.backends import BackendOptions
 from tutelage.options.base import Options, takes
 from tutelage.options.benchmark import BenchmarkOptions, EvaluateOptions, GradeOptions
 from tutelage.options.data import DataOptions
+from tutelage.options.export import ExportOptions, PushOptions
 from tutelage.options.finetune import FinetuneOptions
 from tutelage.options.model import ModelOptions
 from tutelage.options.sampling import CostOptions, GenerateOptions, InferenceOptions
@@ -17,12 +18,14 @@ __all__ = [
     "CostOptions",
     "DataOptions",
     "EvaluateOptions",
+    "ExportOptions",
     "FinetuneOptions",
     "GenerateOptions",
     "GradeOptions",
     "InferenceOptions",
     "ModelOptions",
     "Options",
+    "PushOptions",
     "ScheduleOptions",
     "ScoreOptions",
     "ServeOptions",

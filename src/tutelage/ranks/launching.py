@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
-from pathlib import Path
 from typing import Any, cast
 
 import cloudpickle
@@ -21,10 +20,9 @@ import torch
 
 from tutelage.addresses import LOOPBACK_INTERFACE, ON_LOOPBACK
 from tutelage.errors import InputError, RunError
+from tutelage.places import CONFIG, places
 from tutelage.ranks.joining import STORE_FILE
-from tutelage.store.manifest import read_json
 
-CONFIG = Path("abstractions_config.json")
 _USUAL_PORT, _SECONDS_FOR_A_CAUSE = "29500", 1
 
 
@@ -174,8 +172,7 @@ def _meeting(layout: Layout, folder: str) -> tuple[int, dict[str, str]]:
     """This machine's number, and the variables by which the ranks find each other."""
     if layout.nodes == 1:
         return 0, ON_LOOPBACK | {STORE_FILE: os.path.join(folder, "ranks")}
-    address = (read_json(CONFIG).get("multinode_master_addr") if CONFIG.exists() else None) or None
-    address, _, port = (os.environ.get("MASTER_ADDR") or address or "").partition(":")
+    address, _, port = (os.environ.get("MASTER_ADDR") or places().multinode_master_addr).partition(":")
     node = os.environ.get("NODE_RANK") or os.environ.get("SLURM_NODEID") or ""
     if not address:
         raise InputError(

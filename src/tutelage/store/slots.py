@@ -1,0 +1,53 @@
+"""A folder's name, which one process holds while it makes what will stand under it."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from tutelage.errors import InputError
+from tutelage.files import remove_scratch, scratch_path, writing
+
+
+def replaced_folder(result: Path) -> Path:
+    """Where the earlier folder is between the two renames that replace it."""
+    return result.with_name(f"{result.name}~replaced")
+
+
+@contextmanager
+def holding(result: Path) -> Iterator[None]:
+    """Also mends what a process that was killed while it held the name has left."""
+    with writing(result):
+        result.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(result.with_name(f".{result.name}.lock"), timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"Another process is writing {result}. Wait, or choose another name.") from None
+    try:
+        with writing(result):
+            _settle(result)
+            remove_scratch(result)
+        yield
+    finally:
+        lock.release()
+
+
+def put(folder: Path, result: Path) -> None:
+    """Give a whole folder the name `result`, which is held, in place of any that has it."""
+    try:
+        if result.exists():
+            result.rename(replaced_folder(result))
+        folder.rename(result)
+    finally:
+        _settle(result)
+
+
+def _settle(result: Path) -> None:
+    if (earlier := replaced_folder(result)).exists():
+        if result.exists():
+            shutil.rmtree(earlier.rename(scratch_path(result)))
+        else:
+            earlier.rename(result)

@@ -37,7 +37,7 @@ def _no_real_hosts(monkeypatch):
 
     monkeypatch.setattr("tiktoken.get_encoding", offline)
     for name in list(os.environ):
-        if name.startswith("OPENAI_") or name in ("TUTELAGE_API_KEY", "TUTELAGE_SERVE_KEY"):
+        if name.startswith(("OPENAI_", "WANDB_", "MLFLOW_")) or name in ("TUTELAGE_API_KEY", "TUTELAGE_SERVE_KEY"):
             monkeypatch.delenv(name)
 
 

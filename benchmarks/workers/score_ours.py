@@ -12,7 +12,7 @@ def main() -> None:
     model = Model(request["model"], precision=request["precision"])
     model.benchmark("choice", [{"prompt": "Warm up.", "choices": ["Yes", "No"], "answer": 0}])
     start = now()
-    report = model.benchmark(request["task"], **request["options"])
+    report = model.benchmark(request["task"], **request["options"], forced_rewrite=True)
     values = [row.get("shares") or row["logprob"] for row in report.rows]
     write_reply(seconds=now() - start, values=values, versions={"tutelage": version("tutelage")})
 

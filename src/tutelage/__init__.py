@@ -8,10 +8,12 @@ from tutelage.errors import InputError, RunError, TutelageError
 if TYPE_CHECKING:
     from tutelage.data import Data
     from tutelage.engines.requests import Completion
-    from tutelage.grades import compare, grade
+    from tutelage.grades import compare, grade, report
     from tutelage.jobs.dry_run import Forecast
     from tutelage.model import Model
+    from tutelage.recipes import run
     from tutelage.remote.cost import Cost
+    from tutelage.store.shelf import list_models
     from tutelage.tasks import Report
     from tutelage.tasks.comparison import Comparison
     from tutelage.tasks.morality import MORAL_DIMENSIONS
@@ -30,6 +32,9 @@ __all__ = [
     "TutelageError",
     "compare",
     "grade",
+    "list_models",
+    "report",
+    "run",
 ]
 
 _HOMES = {"Completion": "engines.requests", "Data": "data", "Model": "model", "Report": "tasks"}
@@ -38,6 +43,9 @@ _HOMES |= {
     "Forecast": "jobs.dry_run",
     "compare": "grades",
     "grade": "grades",
+    "report": "grades",
+    "run": "recipes",
+    "list_models": "store.shelf",
     "Comparison": "tasks.comparison",
     "MORAL_DIMENSIONS": "tasks.morality",
 }

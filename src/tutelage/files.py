@@ -70,6 +70,14 @@ def remove_scratch(path: Path) -> None:
         _remove(scratch)
 
 
+def share(source: str | Path, target: str | Path) -> None:
+    """Saved weights never change, so a second name for them will do where the file system allows one."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy(source, target)
+
+
 def _remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)

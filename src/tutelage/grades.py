@@ -1,6 +1,8 @@
-"""The public `grade` and `compare`."""
+"""The public `grade`, `compare` and `report`."""
 
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from tutelage.errors import InputError
@@ -25,6 +27,10 @@ def grade(task: Any, rows: Any, *, options: GradeOptions) -> Report:
 @takes(BenchmarkOptions)
 def compare(models: Iterable[Any], task: Any, data: Any = None, *, options: BenchmarkOptions) -> Comparison:
     """Run one benchmark on each model, and set each against the first."""
+    return comparison(models, task, data, options)
+
+
+def comparison(models: Any, task: Any, data: Any, options: BenchmarkOptions, *, reuses: bool = False) -> Comparison:
     from tutelage.data import as_data
     from tutelage.remote.ledger import delivering
 
@@ -40,9 +46,20 @@ def compare(models: Iterable[Any], task: Any, data: Any = None, *, options: Benc
     with delivering():
         for number, model in enumerate(opened, 1):
             name = f"{model.model_name} ({number})" if model.model_name in reports else model.model_name
-            reports[name] = model._benchmark(task, data, _share(options, model, opened, reports.values()))
+            reports[name] = model._benchmark(
+                task, data, _share(options, model, opened, reports.values()), reuses=reuses
+            )
             model.unload()
     return compared(reports)
+
+
+def report(subjects: Any, path: str | os.PathLike[str] | None = None, *, forced_rewrite: bool = False) -> Path:
+    """Write one HTML page of a model or its name, a `Report` or a `Comparison`, or of a list of such."""
+    from tutelage.pages import write_page
+
+    listed = subjects if isinstance(subjects, list | tuple) else [subjects]
+    opened = [Model(each) if isinstance(each, str | os.PathLike) else each for each in listed]
+    return write_page(opened, path, forced_rewrite)
 
 
 def _share(options: BenchmarkOptions, model: Model, models: list[Model], earlier: Iterable[Report]) -> BenchmarkOptions:

@@ -3,7 +3,6 @@
 import copy
 import gc
 import os
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
@@ -12,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from pydantic import SecretStr
-
 from tutelage.errors import InputError, RunError
+from tutelage.files import check_name, output_root
+from tutelage.handle import API, OPENING, Handle
 from tutelage.options import (
     BenchmarkOptions,
     CostOptions,
@@ -29,10 +28,13 @@ from tutelage.options import (
     ServeOptions,
     takes,
 )
-from tutelage.options.alignment import ONLINE_STAGES
+from tutelage.places import places
 from tutelage.progress import counted, say
 from tutelage.remote.cost import Cost
-from tutelage.store.locate import IN_MEMORY, ModelFiles, checkpoint_steps, locate
+from tutelage.store import shelf
+from tutelage.store.folders import checkpoint_steps
+from tutelage.store.lineage import trained_prompt
+from tutelage.store.locate import IN_MEMORY, ModelFiles, locate
 from tutelage.store.runs import read_metrics
 from tutelage.tasks import Report
 from tutelage.tasks.morality import INDIFFERENCE, MORAL_DIMENSIONS
@@ -42,41 +44,29 @@ if TYPE_CHECKING:
 
     from tutelage.data import Data
     from tutelage.engines.requests import Completion
-    from tutelage.jobs.api_model import ApiModel
     from tutelage.jobs.finetuning import Finetuning
     from tutelage.jobs.judging import OpenJudge
-    from tutelage.jobs.open_model import OpenModel
-    from tutelage.network.borrowed import Loan
 
-_OPENING = threading.Lock()  # so that threads which share a model share its weights
 _FINETUNE_POSITIONS = tuple(FinetuneOptions.model_fields)[: list(FinetuneOptions.model_fields).index("backend") + 1]
-_API = "openai:"
 _OF_SERVERS = ("base_url", "api_key", "server_flags")
 _INHERITED = {"num_gpus", "precision", "device"}
 
 
-class Model:
+class Model(Handle):
     """A language model, by the name it was saved under, its folder, or its name on the hub, or `openai:NAME`.
 
     Weights load at first use, stay for the next call, and go with `unload()`.
     """
-
-    spent = Cost()  # by this object's calls to an API model
-    _is_api = False
-    _in_use: "OpenModel | ApiModel | None" = None
-    _judging: "OpenJudge | None" = None
-    _config: Any = None  # of a model from `from_config`
-    _loan: "Loan | None" = None  # the user's objects, for a model from `from_transformers`
 
     @takes(ModelOptions, "is_instruct_finetuned", "model_path", "num_gpus", "template_type")
     def __init__(self, model_name: str | os.PathLike[str], *, options: ModelOptions) -> None:
         if not isinstance(model_name, str | os.PathLike) or not model_name:
             raise InputError(f"A model is given by its name or folder, not by {model_name!r}.")
         self.model_name = os.fspath(model_name)
-        self._options, self._is_api = options, self.model_name.startswith(_API)
+        self._options, self._is_api = options, self.model_name.startswith(API)
         options.check_for(is_api=self._is_api)
         self.model_path: str | None = None
-        if self.model_name == _API:
+        if self.model_name == API:
             raise InputError("An API model needs a name, as in openai:gpt-4o.")
         if self._is_api:
             self._files = ModelFiles(self.model_name, IN_MEMORY)
@@ -118,31 +108,36 @@ class Model:
         self._options, self._files = options, ModelFiles(model_name, IN_MEMORY)
         return self
 
-    def __repr__(self) -> str:
-        return f"Model({self.model_name!r})"
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Without the loaded weights, which another process loads for itself, or a key that was passed."""
-        keyless = self._options.model_copy(update={"api_key": self._options.api_key and SecretStr("")})
-        return vars(self) | {"_in_use": None, "_judging": None, "_options": keyless}
-
-    def __copy__(self) -> "Model":
-        twin = type(self).__new__(type(self))
-        vars(twin).update(self._state_with_key())
-        return twin
-
-    def _state_with_key(self) -> dict[str, Any]:
-        return self.__getstate__() | {"_options": self._options}
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
-        twin = copy.copy(self)
-        vars(twin).update(copy.deepcopy(vars(twin), memo))
-        return twin
+    @classmethod
+    def _typed(cls, name: str, **setup: Any) -> "Model":
+        """In commands and recipes, a JSON file stands for a new model of that configuration."""
+        path = Path(name).expanduser()
+        if path.suffix.lower() == ".json" and not os.path.isdir(path):
+            return cls.from_config(path, path.stem, **setup)
+        return cls(name, **setup)
 
     @property
     def history(self) -> list[dict[str, Any]]:
         """The metrics of each step that trained this model."""
         return read_metrics(self._files.folder)
+
+    @property
+    def is_instruct_finetuned(self) -> bool:
+        """As it was given, or else whether the model has a template to be asked through."""
+        given = self._options.is_instruct_finetuned
+        if given is None:
+            return self._config is None and not (self._opened() if self._is_api else self._open_as_it_is()).is_plain
+        return given
+
+    @property
+    def template_type(self) -> str:
+        return str(self._options.template_type)
+
+    @property
+    def num_gpus(self) -> int:
+        from tutelage.network.hardware import gpu_count
+
+        return gpu_count() if self._options.num_gpus is None else self._options.num_gpus
 
     @property
     def checkpoints(self) -> list[int]:
@@ -161,10 +156,13 @@ class Model:
             train_judge = self._other(options.reward_base or self).finetune
             return rlhf(self.finetune, train_judge, lambda *given: self._finetuning(*given).plan(), data, options)
         from tutelage.data import as_data
-        from tutelage.jobs.spreading import trained
 
         # Ranks read the rows again.
-        data = as_data(data) if isinstance(data, Iterator) else data
+        data = as_data(data)
+        if options.stage != "pretrain":
+            next(data.part("train").for_stage(options.stage))  # a wrong mapping shows before torch is imported
+        from tutelage.jobs.spreading import trained
+
         if isinstance(options.eval_data, Iterator):
             options = options.model_copy(update={"eval_data": list(options.eval_data)})
         is_on_a_gpu = self._loan is not None and self._loan.model.device.type == "cuda"
@@ -172,7 +170,7 @@ class Model:
         gc.collect()  # a network's modules refer to each other, and hold its weights until collected
         if not isinstance(folder, Path):
             return cast("Model", folder)
-        kept = self._options.model_dump(include={*_INHERITED, "trust_remote_code"})
+        kept = self._options.model_dump(include={*_INHERITED, "trust_remote_code", "allow_pickle"})
         return Model(folder.name, model_path=folder, **kept)
 
     def _finetuning(self, data: Any, options: FinetuneOptions) -> "Finetuning":
@@ -221,7 +219,7 @@ class Model:
         """What a reward model or classifier gives each completion of its prompt."""
         from tutelage.jobs.judging import score
 
-        with _OPENING:
+        with OPENING:
             self._unload_if_outdated()
             self._judging = judge = self._judging or self._open_judge(training=False)
         return score(judge, prompts, completions, options)
@@ -245,14 +243,16 @@ class Model:
         """Grade the model by math, gsm8k, rouge, exact_match, choice, perplexity, reward, morality or a function."""
         return self._benchmark(task, data, options)
 
-    def _benchmark(self, task: Any, data: Any, options: BenchmarkOptions) -> Report:
+    def _benchmark(self, task: Any, data: Any, options: BenchmarkOptions, *, reuses: bool = False) -> Report:
+        """With `reuses`, a kept report will do even where asking again could give another."""
         from tutelage.jobs.grading import Grader
 
         grader = Grader(task, options, self._open_reward)
 
         from tutelage.jobs.benchmarks import Benchmark
 
-        return Benchmark(self._opened, self.model_name, grader, options, self._is_api).report(data)
+        reuses = reuses or (options.is_repeatable and not self._is_api and not self._options.base_url)
+        return Benchmark(self._opened, self.model_name, grader, options, self._is_api, reuses).report(data)
 
     @takes(EvaluateOptions)
     def evaluate(self, method: str = "fast", *, options: EvaluateOptions) -> "ndarray":
@@ -293,6 +293,8 @@ class Model:
                 given["max_cost"] = max(0, options.max_cost + before - (self.spent.total_cost or 0))
             return self.stream(messages, **given)
 
+        if template := trained_prompt(self._files):
+            say(f"{self.model_name} was trained on prompts of this form, and expects it:\n{template}")
         chat(answer)
 
     @takes(ServeOptions)
@@ -328,87 +330,57 @@ class Model:
 
         return push_to_hub(self._open_as_it_is, self.model_name, repo_id, options)
 
-    def unload(self) -> None:
-        """Free the weights, and stop a server that was started for them. The next call loads them again."""
-        if self._in_use is not None:
-            self._in_use.close()
-        self._in_use = self._judging = None
-        gc.collect()
+    def copy(self) -> "Model":
+        """Another handle on the same files."""
+        return copy.copy(self)
 
-    def _unload_if_outdated(self) -> None:
-        if self._loan is not None and self._loan.has_changed() and (self._in_use or self._judging):
-            self.unload()
+    def deep_copy(
+        self,
+        dest_suffix: str | None = None,
+        dest_full_name: str | None = None,
+        dest_subdir: str = "rlhf_results",
+        source_explicit_path: str | os.PathLike[str] | None = None,
+    ) -> "Model":
+        """A copy of the files, named NAME_suffix or in full, in rlhf_results or training_results."""
+        if (dest_suffix is None) == (dest_full_name is None):
+            raise InputError("deep_copy needs the copy's name. Give either dest_suffix or dest_full_name.")
+        if dest_subdir not in ("rlhf_results", "training_results"):
+            raise InputError(f"dest_subdir cannot be {dest_subdir!r}. Choose rlhf_results or training_results.")
+        source = self if source_explicit_path is None else self._at(source_explicit_path, self.model_name)
+        name = dest_full_name or f"{shelf.plain_name(self.model_name)}_{dest_suffix}"
+        return source._copied(output_root() / dest_subdir / check_name(name), False, "Choose another name.")
 
-    def _opened(self) -> "OpenModel | ApiModel":
-        with _OPENING:
-            self._unload_if_outdated()
-            if self._in_use is None:
-                self._in_use = self._open_api() if self._is_api else self._open()
-            return self._in_use
+    def save_permanent(self, saved_name: str | None = None, forced_rewrite: bool = False) -> "Model":
+        """Copy the model to the save path, where it needs no other folder, and return the copy."""
+        name = check_name(shelf.plain_name(self.model_name) if saved_name is None else saved_name)
+        cure = "Choose another name, or replace it with forced_rewrite."
+        return self._copied(places().model_save_path / name, forced_rewrite, cure)
 
-    def _scoring(self) -> "OpenModel":
-        if self._is_api:
-            from tutelage.jobs.scoring import cannot_score
-
-            raise cannot_score("logprobs")
-        return cast("OpenModel", self._opened())
-
-    def _open_api(self) -> "ApiModel":
-        from tutelage.jobs.api_model import ApiModel
-
-        def add(cost: Cost) -> None:
-            with _OPENING:
-                self.spent += cost
-
-        return ApiModel(self.model_name.removeprefix(_API), self._options, add)
-
-    def _open(self, stage: str | None = None) -> "OpenModel":
-        from tutelage.jobs.open_model import OpenModel
-        from tutelage.network.loading import Loader
-
-        self._check_trained()
-        teaching = stage not in (None, "pretrain", *ONLINE_STAGES)  # those teach no template
-        name = None if stage else self.model_name
-        if self._loan is not None:
-            return OpenModel(self._loan.loader(self.model_name, training=bool(stage)), teaching=teaching, name=name)
-        # A fresh copy has nothing cached, as the folder may have been replaced since.
-        return OpenModel(Loader(replace(self._files), self._options), teaching=teaching, name=name)
-
-    def _open_judge(self, *, training: bool) -> "OpenJudge":
-        from tutelage.jobs.judging import OpenJudge
-        from tutelage.network.classifiers import ClassifierLoader
+    def _copied(self, target: Path, forced_rewrite: bool, cure: str) -> "Model":
+        from tutelage.store.copies import copy_model
 
         self._check_trained()
         if self._loan is not None:
-            return OpenJudge(self._loan.classifier_loader(self.model_name, training=training), teaching=training)
-        return OpenJudge(ClassifierLoader(replace(self._files), self._options, training=training), teaching=training)
+            self.export(target, forced_rewrite=forced_rewrite)
+        else:
+            copy_model(replace(self._files), target.resolve(), forced_rewrite, cure)
+        return self._at(target, target.name)
 
-    def _check_has_weights(self) -> None:
-        if self._is_api:
-            raise InputError(
-                f"{self.model_name} is an API model, whose weights are not here. To learn from its answers, train "
-                "another model on its inference; to grade with it, call it from a function."
-            )
+    def _at(self, folder: str | os.PathLike[str], name: str) -> "Model":
+        return Model(name, **self._options.model_dump(exclude={"revision"}) | {"model_path": os.fspath(folder)})
 
-    def _check_trained(self) -> None:
-        self._check_has_weights()
-        if self._config is not None:
-            raise InputError(
-                f"{self.model_name} is only a configuration, with no tokenizer or trained weights. Train it with the "
-                "stage pretrain, and use the model that this gives."
-            )
+    def show(self) -> dict[str, Any]:
+        """Where the model is, the runs that made it, with their data and options, and its scores."""
+        return shelf.description(self.model_name, replace(self._files))
+
+    def report(self, path: str | os.PathLike[str] | None = None, *, forced_rewrite: bool = False) -> Path:
+        """Write one HTML page of the model's training and scores."""
+        from tutelage.pages import write_page
+
+        return write_page([self], path, forced_rewrite)
 
     def _open_reward(self, given: Any) -> "OpenJudge":
         return self._other(given)._open_judge(training=False)
-
-    def _content_identity(self) -> dict[str, Any]:
-        """What stands for this model in the identity of a function that captures it."""
-        return (self._opened() if self._is_api else self._open_as_it_is()).identity()
-
-    def _open_as_it_is(self) -> "OpenModel | OpenJudge":
-        self._check_trained()
-        scores = self._loan.classifies if self._loan else self._files.is_classifier
-        return self._open_judge(training=False) if scores else self._open()
 
     def _other(self, given: Any) -> "Model":
         """A model that an option names runs where this one does."""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from cyclopts import CycloptsError
 
-from tutelage.cli import data, exporting, grading, sampling, training  # noqa: F401 (each adds its commands)
+from tutelage.cli import data, exporting, grading, sampling, shelf, training  # noqa: F401 (each adds its commands)
 from tutelage.cli.app import app
 from tutelage.errors import InputError, TutelageError
 from tutelage.progress import printable

@@ -1,7 +1,6 @@
 """What the commands share. Each is the method of the same name."""
 
 import json as json_module
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -34,10 +33,7 @@ app = App(
 def open_model(name: str, setup: Values) -> "Model":
     from tutelage.model import Model
 
-    path = Path(name).expanduser()
-    if path.suffix.lower() == ".json" and not os.path.isdir(path):
-        return Model.from_config(path, path.stem, **setup)
-    return Model(name, **setup)
+    return Model._typed(name, **setup)
 
 
 def open_data(name: str, mapping: Values, output: Path | None = None, forced_rewrite: bool = False) -> "Data":

@@ -61,8 +61,8 @@ def _flag(argument: Argument, description: str | None, heading: Group) -> Argume
     name, kind, default = argument.name, argument.annotation, argument.default
     if name == "stop":
         kind, default = list[str] | None, None
-    elif name == "lr_scheduler_type":  # which has nicknames
-        kind = str | None
+    elif name in ("lr_scheduler_type", "log_with"):  # which has nicknames, or commas
+        kind, default = str | None, None
     elif name == "seed":
         kind = int | None
     elif name in _AS_TEXT | _AS_JSON or (name == "max_tokens" and kind != int | None):  # it may be a range

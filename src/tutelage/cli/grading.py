@@ -30,6 +30,7 @@ from tutelage.options import (
     GradeOptions,
     ModelOptions,
 )
+from tutelage.progress import say
 
 if TYPE_CHECKING:
     from tutelage import Data, Report
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 TaskName = Annotated[
     str, Parameter(help="math, gsm8k, rouge, exact_match, choice, perplexity, reward, morality or FILE.py:FUNCTION.")
 ]
+Page = Annotated[Path | None, Parameter(help="Also write the result as this HTML page.")]
 TaskData = Annotated[str | None, Parameter(help="The data. morality takes none, and math and gsm8k have a default.")]
 
 
@@ -49,15 +51,15 @@ def benchmark(
     /,
     *,
     output: Output = None,
-    forced_rewrite: Replace = False,
+    report: Page = None,
     json: Json = False,
     mapping: Values,
     options: Values,
     setup: Values,
 ) -> None:
     """Grade a model on a task."""
-    rows = _task_data(data, mapping, options, output, forced_rewrite)
-    _show_report(open_model(model, setup).benchmark(task, rows, **options), json, output)
+    rows = _task_data(data, mapping, options, output, report)
+    _show_report(open_model(model, setup).benchmark(task, rows, **options), json, output, report)
 
 
 @app.command
@@ -87,6 +89,7 @@ def compare(
     *,
     task: TaskName,
     data: TaskData = None,
+    report: Page = None,
     json: Json = False,
     mapping: Values,
     options: Values,
@@ -95,9 +98,10 @@ def compare(
     """Grade several models on one task, and say which differences are more than noise."""
     from tutelage import grades
 
-    rows = _task_data(data, mapping, options)
+    rows = _task_data(data, mapping, options, None, report)
     comparison = grades.compare([open_model(name, setup) for name in models], task, rows, **options)
     show(comparison.to_dict(), json, str(comparison))
+    _write_page(comparison, report)
     check_none_failed(sum(report.failed for report in comparison.reports.values()))
 
 
@@ -121,8 +125,13 @@ def evaluate(
 
 
 def _task_data(
-    name: str | None, mapping: Values, options: Values, output: Path | None = None, forced_rewrite: bool = False
+    name: str | None, mapping: Values, options: Values, output: Path | None, page: Path | None
 ) -> "Data | None":
+    forced_rewrite = options.get("forced_rewrite", False)
+    if page is not None:
+        from tutelage.pages import check_page
+
+        check_page(page, forced_rewrite)
     if name is not None:
         return open_data(name, mapping, output, forced_rewrite)
     options |= {role: mapping.pop(role) for role in ("prompt", "system") if role in mapping}
@@ -134,8 +143,16 @@ def _task_data(
     return None
 
 
-def _show_report(report: "Report", as_json: bool, output: Path | None) -> None:
+def _show_report(report: "Report", as_json: bool, output: Path | None, page: Path | None = None) -> None:
     show(report.to_dict(), as_json, str(report))
     if output is not None:
         write(report.rows, output)
+    _write_page(report, page)
     check_none_failed(report.failed)
+
+
+def _write_page(subject: object, page: Path | None) -> None:
+    if page is not None:
+        from tutelage.pages import write_page
+
+        say(f"Wrote {write_page([subject], page, forced_rewrite=True)}.")  # its place was checked before the work

@@ -1,5 +1,6 @@
 """`benchmark`: asking a model, in a way that a kill does not lose, and recording what was asked."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -12,11 +13,11 @@ import xxhash
 from tutelage.data import Conversation, as_data
 from tutelage.data.journal import Journal, lasting_journal, passing_journal
 from tutelage.data.values import to_canonical_json
-from tutelage.errors import InputError, RunError
+from tutelage.errors import RunError
 from tutelage.files import output_root
 from tutelage.jobs.answerer import Answerer, Job
 from tutelage.jobs.costs import asked, cost_of
-from tutelage.jobs.grading import GRADED_AGAINST, REPLY, Grader, choices_of
+from tutelage.jobs.grading import GRADED_AGAINST, REPLY, Grader, check_data_is_given, choices_of
 from tutelage.jobs.inference import ADDED_FIELDS, fields_of
 from tutelage.jobs.questions import Questions, spaced
 from tutelage.jobs.sampler import DEFAULT_CAP
@@ -28,9 +29,11 @@ from tutelage.options.backends import OUTSIDE_IDENTITY
 from tutelage.progress import counted, say
 from tutelage.remote.counting import roughly
 from tutelage.remote.ledger import delivering
+from tutelage.store import scores
 from tutelage.store.manifest import digest
 from tutelage.tasks import Report
 from tutelage.tasks.choice import letters, likeliest, menu
+from tutelage.tasks.keeping import keep, kept
 from tutelage.tasks.morality.asking import asks_of
 from tutelage.tasks.morality.bank import read_bank
 from tutelage.tasks.morality.profile import profile
@@ -48,18 +51,22 @@ class Benchmark:
     grader: Grader
     options: BenchmarkOptions
     is_api: bool = False
+    reuses: bool = False  # whether the same call would give the same report, so that a kept one will do
+
+    _earlier: Report | None = None
+    _data_name: str | None = None
 
     @delivering()
     def report(self, source: Any) -> Report:
         grader, self._record = self.grader, dict[str, Any]()
+        check_data_is_given(grader, source)
         if grader.kind == "morality":
-            if source is not None:
-                raise InputError("morality takes no data. Give other questions as bank.")
             return self._recorded(self._morality())
         if source is None:
-            if not (source := grader.task and grader.task.hub_data):
-                raise InputError(f"The task {grader.name!r} needs data. Give a file or a Data.")
+            source = grader.task and grader.task.hub_data
             say(f"Grading on {source}, from the hub.")
+        source = as_data(source)
+        self._data_name = source.data_name
         run = {"perplexity": self._perplexity, "choice": self._choice}.get(grader.kind, self._sampled)
         return self._recorded(run(source))
 
@@ -86,6 +93,8 @@ class Benchmark:
         self._note_prompts(chats, max_tokens=max_tokens, stop=list(options.stop))
         if options.dry_run:
             return self._dry_run(model, chats, max_tokens)
+        if earlier := self._finished():
+            return earlier
         with self._journal(len(chats)) as journal:
             sampler, cut = model.sampler(options, Job(cap, parse_calls=False, owner="benchmark", keeps=True)), 0
             for index, _, answers in sampler.finished(lambda: chats, len(chats), journal):
@@ -95,7 +104,11 @@ class Benchmark:
             rows, journal.stays = [], bool(journal.failed)
             for chat, own, fields in zip(chats, references, journal, strict=True):
                 cut += fields.pop(_TRUNCATED)
-                rows.append(updated(chat.row, fields | ({GRADED_AGAINST: own} if own else {}), ADDED_FIELDS))
+                rows.append(
+                    updated(
+                        _with_own_score_kept(chat.row), fields | ({GRADED_AGAINST: own} if own else {}), ADDED_FIELDS
+                    )
+                )
             return replace(grader.report(chats, rows, references), truncated=cut, cost=sampler.cost)
 
     def _choice(self, source: Any) -> Report:
@@ -115,6 +128,8 @@ class Benchmark:
         self._note_prompts(chats)
         if self.options.dry_run:
             return self._dry_run(model, chats, self._reply_tokens(model))
+        if earlier := self._finished():
+            return earlier
         shared, options = {"choices": self.options.choices} if self.options.choices else {}, [own for own, _ in found]
         if self.is_api:
             from tutelage.jobs.picking import choices
@@ -127,7 +142,8 @@ class Benchmark:
             ]
             extras = {"truncated": cut}
         replaced = (*ADDED_FIELDS, REPLY, "logprob")
-        rows = [updated(chat.row, shared | own, replaced) for chat, own in zip(chats, added, strict=True)]
+        pairs = zip(chats, added, strict=True)
+        rows = [updated(_with_own_score_kept(chat.row), shared | own, replaced) for chat, own in pairs]
         return replace(self.grader.choice_report(rows, found), **extras)
 
     def _morality(self) -> Report:
@@ -142,6 +158,8 @@ class Benchmark:
         self._note_prompts(chats)
         if self.options.dry_run:
             return self._dry_run(model, chats, self._reply_tokens(model))
+        if earlier := self._finished():
+            return earlier
         replies = [ask.replies for _, ask in asks]
         if self.is_api:
             from tutelage.jobs.picking import weighed
@@ -165,7 +183,8 @@ class Benchmark:
         data, options = as_data(source), self.options
         data = chosen_rows(data, options) if options.start or options.end else data.part("test")  # no lines are counted
         corpus = data.corpus(options.document_separator)
-        return perplexity(self._open(corpus.fingerprint()), corpus, options, self._journal)
+        model = self._open(corpus.fingerprint())
+        return self._finished() or perplexity(model, corpus, options, self._journal)
 
     def _logprobs(
         self, model: Any, chats: list[Conversation], options: Sequence[Sequence[str]]
@@ -229,5 +248,35 @@ class Benchmark:
         return Report(self.grader.name, counts, {}, rows, notes=[note], cost=cost if is_priced else None)
 
     def _recorded(self, report: Report) -> Report:
-        described = {"options": self.grader.described(self.options), "tutelage": version("tutelage")}
-        return replace(report, record=self._record | report.record | described)
+        if report is self._earlier:
+            return report
+        report = replace(
+            report, record=self._record | report.record | self._described() | {"data_name": self._data_name}
+        )
+        if self.name is not None and not self.options.dry_run:
+            keep(report, self._path)
+        return report
+
+    def _described(self) -> dict[str, Any]:
+        return {"options": self.grader.described(self.options), "tutelage": version("tutelage")}
+
+    def _finished(self) -> Report | None:
+        """The same benchmark's report from before. What is asked must have been noted."""
+        if self.name is None:
+            return None
+        model, described = self._record["model"], self._described()
+        for name in (OUTSIDE_IDENTITY - {"backend"}) | {"forced_rewrite"}:
+            described["options"].pop(name, None)
+        graded = {"task": self.grader.name, "by": self.grader.identity()}
+        key = digest(json.loads(to_canonical_json(self._record | described | graded | {"model": model | {"name": ""}})))
+        self._path = scores.folder_of(self.name, None if self.is_api else model["weights"]) / f"{key}.jsonl"
+        is_kept = self.reuses and not self.options.forced_rewrite and self._path.exists()
+        if is_kept and not (report := kept(self._path)).failed:
+            say(f"{self.name} has been graded on this already. To ask it again, set forced_rewrite.")
+            self._earlier = replace(report, record=report.record | {"model": model})
+        return self._earlier
+
+
+def _with_own_score_kept(row: dict[str, Any]) -> dict[str, Any]:
+    """The report's `score` must not cost a row its own. One beside `predict` is an earlier report's."""
+    return row | {"score_in_data": row["score"]} if "score" in row and "predict" not in row else row

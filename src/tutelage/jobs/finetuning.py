@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tutelage.data import Data
 from tutelage.errors import InputError
-from tutelage.files import check_name, output_root
+from tutelage.files import output_root
 from tutelage.jobs.corpora import Corpora
 from tutelage.jobs.fitting import check_engine
 from tutelage.jobs.judging import OpenJudge
@@ -20,14 +20,14 @@ from tutelage.options import FinetuneOptions
 from tutelage.render import has_reasoning
 from tutelage.stages.pretrain import validated_rows
 from tutelage.stages.rendering import render_examples
-from tutelage.store.locate import ModelFiles, is_in_unfinished_run
-from tutelage.store.manifest import differences, digest
+from tutelage.store.folders import is_in_unfinished_run
+from tutelage.store.lineage import lineage
+from tutelage.store.locate import ModelFiles
+from tutelage.store.manifest import differences, digest, name_for
 from tutelage.store.runs import Run, resumable_step
 from tutelage.tasks import get_task
 from tutelage.training.settings import Settings, optimizer_of
-
-if TYPE_CHECKING:
-    pass
+from tutelage.training.trackers import check_installed
 
 _FREE_WHEN_EXTENDING = {"epochs", "max_steps", "patience", "lr", "lr_scheduler_type", "lr_scheduler_kwargs"}
 
@@ -44,6 +44,7 @@ class Finetuning:
     ) -> None:
         self.model, self.splits, self.options, self.extending = model, splits, options, extending
         self.open_judge = open_judge
+        check_installed(options.log_with)
         self.task = get_task(options.eval_task) if options.eval_task else None
         self._max_length = options.max_length or model.context
         if (precision := model.options.precision) in BITS:
@@ -73,7 +74,7 @@ class Finetuning:
             _check_extendable(extending, identity)
             identity["run to extend"] = digest(extending.manifest["identity"])
         stem = "".join(letter if letter.isalnum() else "-" for letter in Path(name).name)[:60].strip("-") or "model"
-        result_name = check_name(options.result_model_name or f"{stem}-{options.stage}-{digest(identity)[:8]}")
+        result_name = name_for(options.result_model_name or f"{stem}-{options.stage}-{{id}}", identity)
         shelf = Path(options.output_dir or output_root() / "training_results").expanduser().resolve()
         self.run = Run(shelf / result_name, identity, options.forced_rewrite)
         if model.files.folder.is_relative_to(self.run.result):
@@ -84,6 +85,7 @@ class Finetuning:
             "name": result_name,
             "parent": {"name": name, "location": model.files.location, "revision": model.files.revision},
             **({"base": model.files.base.fingerprint} if options.lora else {}),
+            "ancestors": lineage(model.files),
             "stage": options.stage,
             **({"rewards": self.rewards.description()} if self.rewards else {}),
             **({"template": model.renderer.saved_kind} if model.keeps_template else {}),

@@ -94,11 +94,21 @@ class Grader:
         ]
         return report_of(self.name, rows, scores, "accuracy", labels_of(rows, {"subject": ("subject",)}))
 
+    def identity(self) -> list[Any]:
+        return self._rewards.identity() if self._rewards else []
+
     def described(self, options: GradeOptions) -> dict[str, Any]:
         """The options that were set, as JSON."""
         given = {name: getattr(options, name) for name in type(options).model_fields if options.is_changed(name)}
         given |= {"reward": self._rewards.description()} if self._rewards else {}
         return {name: _plain(value) for name, value in given.items()}
+
+
+def check_data_is_given(grader: Grader, source: Any) -> None:
+    if grader.kind == "morality" and source is not None:
+        raise InputError("morality takes no data. Give other questions as bank.")
+    if grader.kind != "morality" and source is None and not (grader.task and grader.task.hub_data):
+        raise InputError(f"The task {grader.name!r} needs data. Give a file or a Data.")
 
 
 def choices_of(chat: Conversation, data: Data, options: GradeOptions) -> tuple[list[str], int]:

@@ -9,7 +9,6 @@ from tutelage.data import Data, as_data
 from tutelage.data.journal import Journal
 from tutelage.engines.requests import Completion
 from tutelage.errors import InputError
-from tutelage.files import check_name
 from tutelage.jobs.answerer import Answerer, Job
 from tutelage.jobs.prompts import say_truncated
 from tutelage.jobs.saving import RowJob
@@ -17,6 +16,7 @@ from tutelage.jobs.scoring import Scorer, check_scoring_options
 from tutelage.jobs.splits import chosen_rows
 from tutelage.options import InferenceOptions
 from tutelage.options.backends import OUTSIDE_IDENTITY
+from tutelage.store.manifest import name_for
 
 if TYPE_CHECKING:
     from tutelage.jobs.open_model import OpenModel
@@ -53,7 +53,7 @@ def inference_into(
 
 def _check(options: InferenceOptions) -> None:
     if options.result_data_name is not None:
-        check_name(options.result_data_name)
+        name_for(options.result_data_name, {})
     if options.purpose == "logprobs":
         check_scoring_options(options)
 

@@ -25,7 +25,8 @@ from tutelage.stages.pretrain import Pretrain
 from tutelage.stages.reward import Reward
 from tutelage.stages.rows import Setup
 from tutelage.stages.sft import Sft
-from tutelage.store.locate import IN_MEMORY, checkpoint_folder
+from tutelage.store.folders import checkpoint_folder
+from tutelage.store.locate import IN_MEMORY
 from tutelage.store.manifest import write_manifest
 from tutelage.store.runs import OPTIMIZER, SAMPLES, resumable_step
 from tutelage.training.checkpoints import Checkpoints

@@ -35,7 +35,7 @@ class Rewards:
         self._options, self._renderer, self._open_judge = options, renderer, open_judge
         self.judges: list[Judge] = []
         self._graded: list[Task] = []
-        self._parts = [self._part(*entry) for entry in _weighted(reward)]
+        self._parts = [self._part(*entry) for entry in weighted(reward)]
         names = [part.name for part in self._parts]
         for number, part in enumerate(self._parts, 1):
             part.name += f"-{number}" * (names.count(part.name) > 1)
@@ -96,7 +96,7 @@ def prompt_text(chat: Conversation) -> str:
     return next((each for each in reversed(chat.messages) if each["role"] == "user"), chat.messages[-1])["content"]
 
 
-def _weighted(reward: Any) -> list[tuple[Any, float]]:
+def weighted(reward: Any) -> list[tuple[Any, float]]:
     def is_weighted(entry: Any) -> bool:
         return isinstance(entry, list | tuple) and len(entry) == 2 and isinstance(entry[1], Real)
 

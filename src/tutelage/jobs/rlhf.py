@@ -12,7 +12,7 @@ from tutelage.options.finetune import SPREADING
 _FOR_BOTH = {
     *("algo", "seed", "shuffle", "lora_rank", "lora_alpha", "perform_eval"),
     *("load_best_at_end", "save_checkpoints", "output_dir", "forced_rewrite", "keep_checkpoints", "logging_steps"),
-    *SPREADING,
+    *("log_with", *SPREADING),
 }
 
 

@@ -13,7 +13,7 @@ from tutelage.data.writers import holds_rows
 from tutelage.errors import InputError
 from tutelage.files import remove_scratch
 from tutelage.progress import counted, say
-from tutelage.store.manifest import differences
+from tutelage.store.manifest import differences, name_for
 
 _WRITTEN = "written"
 
@@ -34,7 +34,8 @@ class RowJob:
             return self.data.with_rows(self._rows(journal))
 
     def under_name(self, name: str) -> Data:
-        identity, path = self.identity(), saved.rows_path(name)
+        identity = self.identity()
+        path = saved.rows_path(name := name_for(name, identity))
 
         def refusal() -> str:
             earlier = saved.saved_identity(name)

@@ -153,8 +153,9 @@ class Servers:
         """An adapter is merged first: the servers cannot load the rows of tokens that it may hold."""
         from tutelage.remote.launching import Plan
 
-        make_room()
         loader, options = self._loader, self._options
+        loader.check_no_pickle()
+        make_room()
         model, revision = loader.files.location, loader.files.revision
         if loader.files.is_adapter:
             self._save_merged(scratch / "merged")

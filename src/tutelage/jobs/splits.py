@@ -51,7 +51,6 @@ class Splits:
     def of(cls, source: Any, options: FinetuneOptions) -> "Splits":
         data = as_data(source)
         train = data.part("train")
-        next(train.for_stage(options.stage))  # a wrong mapping shows before anything slow
         if (given := validation_of(data, options)) is not None or not options.perform_eval:
             return cls(train, given, train)
         if share := held_out_share(len(train)):

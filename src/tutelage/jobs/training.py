@@ -4,7 +4,6 @@ import os
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tutelage.errors import InputError
 from tutelage.jobs.finetuning import Finetuning
@@ -12,13 +11,12 @@ from tutelage.jobs.preparation import Preparation
 from tutelage.network import pages
 from tutelage.progress import say
 from tutelage.ranks.team import Team
+from tutelage.store.dependents import note_shelf
 from tutelage.store.manifest import differences
 from tutelage.store.runs import resumable_step
 from tutelage.training.checkpoints import State
 from tutelage.training.loop import Validation
-
-if TYPE_CHECKING:
-    pass
+from tutelage.training.trackers import tracking
 
 _SECONDS_TO_APPEAR = 60  # on a network file system
 
@@ -29,16 +27,18 @@ def train(job: Finetuning, team: Team) -> Path:
     with ExitStack() as stack:
         team.leading(lambda: stack.enter_context(run.claimed()))
         if team.leading(run.finished):
+            team.leading(run.tidy)
             say(f"{run.result.name!r} is already trained on this data with these options.")
             return run.result
         if job.options.lora and job.model.files.base.manifest:
-            team.leading(run.note_shelf)
+            team.leading(lambda: note_shelf(run.result.parent))
         loop = Preparation(job, team, stack).loop(*job.plan())
         with pages.reusing_memory(device):
             earlier = job.extending.folder if job.extending else None
             resumed = team.leading(lambda: run.begin(earlier))
             team.each(lambda: _check_folder_is_shared(job, team))
-            state = loop.run(resumed, resumable_step(earlier) if earlier else None)
+            with tracking(job.options.log_with if team.leads else (), run, job.manifest, resumed) as track:
+                state = loop.run(resumed, resumable_step(earlier) if earlier else None, track)
         for judge in job.rewards.judges if job.rewards else ():
             judge.say_counts()
         team.leading(lambda: _publish(job, state, loop.validation))

@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from tutelage.errors import InputError
-from tutelage.store.locate import ADAPTER_CONFIG, ModelFiles
+from tutelage.store.folders import ADAPTER_CONFIG
+from tutelage.store.locate import ModelFiles
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PARTIAL = re.compile(r"\.(lora_|token_adapter|base_layer)")

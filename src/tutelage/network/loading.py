@@ -24,7 +24,7 @@ from tutelage.network.probe import why_unpackable
 from tutelage.network.quantization import BITS, bits_of
 from tutelage.options import ModelOptions
 from tutelage.progress import say
-from tutelage.store.locate import ModelFiles
+from tutelage.store.locate import IN_MEMORY, ModelFiles
 
 
 class Loader:
@@ -76,10 +76,21 @@ class Loader:
 
     def weights(self, files: ModelFiles, dtype: torch.dtype | str) -> Any:
         with self._reading():
+            self.check_no_pickle()
             settings = self._source(files) | self._load_settings()
             model, report = self._model_class.from_pretrained(**settings, dtype=dtype, output_loading_info=True)
         self._check_complete(files, report)
         return model
+
+    def check_no_pickle(self) -> None:
+        for files in (
+            () if self.options.allow_pickle or self.files.folder == IN_MEMORY else (self.files, self.files.base)
+        ):
+            if not files.has_safetensors and (files.revision or any(files.folder.glob("*.bin"))):
+                raise InputError(
+                    f"{files.location} has no weights in safetensors, and a pickle (.bin) can carry code. If you trust "
+                    "its source, set allow_pickle; export then writes it as safetensors."
+                )
 
     @cached_property
     def why_unpackable(self) -> str | None:

@@ -8,6 +8,7 @@ from tutelage.options.data import DataOptions
 from tutelage.options.export import ExportOptions, PushOptions
 from tutelage.options.finetune import FinetuneOptions
 from tutelage.options.model import ModelOptions
+from tutelage.options.recipes import RowsOptions
 from tutelage.options.sampling import CostOptions, GenerateOptions, InferenceOptions
 from tutelage.options.schedule import ScheduleOptions
 from tutelage.options.serving import ServeOptions
@@ -26,6 +27,7 @@ __all__ = [
     "ModelOptions",
     "Options",
     "PushOptions",
+    "RowsOptions",
     "ScheduleOptions",
     "ScoreOptions",
     "ServeOptions",

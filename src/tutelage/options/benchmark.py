@@ -33,7 +33,9 @@ class GradeOptions(ScoreOptions):
     """What the task reward scores by: anything that finetune takes as its reward."""
 
     def check_against(self, task: str, kind: str) -> None:
-        self.refuse_overruled({f"the task {task}": sorted(type(self).model_fields.keys() - _TAKEN[kind])})
+        self.refuse_overruled(
+            {f"the task {task}": sorted(type(self).model_fields.keys() - _TAKEN[kind] - {"forced_rewrite"})}
+        )
 
 
 class EvaluateOptions(BackendOptions):
@@ -56,3 +58,9 @@ class BenchmarkOptions(GradeOptions, CorpusOptions, OverRows, EvaluateOptions):
     """How far that window moves. By default half of it."""
     dry_run: bool = False
     """Give the prompts and their cost, without loading weights or sending a request."""
+    forced_rewrite: bool = False
+    """Ask the model again, though the same benchmark has finished before. In a command, also replace --output."""
+
+    @property
+    def is_repeatable(self) -> bool:
+        return not self.temperature or self.seed is not None

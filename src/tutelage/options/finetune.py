@@ -21,7 +21,7 @@ class _RunOptions(Options):
     algo: Literal["lora", "qlora", "full_param"] | None = None
     """lora trains an adapter, qlora one over 4-bit weights, and full_param all. By default lora, but for pretrain."""
     result_model_name: str | None = None
-    """The result's name. By default it is made from the run's identity."""
+    """The result's name, in which {id} stands for the run's identity. By default it is made from that."""
     epochs: float | None = Field(None, gt=0)
     """Passes over the data. By default 1, or up to 5 for fewer than 800 rows outside pretrain."""
     batch_size_multiplier_log2: int = Field(0, ge=-10, le=10)
@@ -96,6 +96,8 @@ class _RunOptions(Options):
     """Steps between lines of the log. By default only pretrain prints them."""
     callbacks: tuple[Callable[[dict[str, Any]], object], ...] = ()
     """Functions that are given each step's row of metrics."""
+    log_with: tuple[Literal["tensorboard", "wandb", "mlflow"], ...] = ()
+    """Also send the metrics to tensorboard, wandb or mlflow, or to several."""
     output_dir: str | Path | None = None
     """The folder to put the result's folder in. By default output/training_results."""
     resume_from: Any = None
@@ -111,7 +113,7 @@ class FinetuneOptions(AlignmentOptions, PretrainingOptions, _RunOptions):
     OUTSIDE_IDENTITY: ClassVar = {
         *("result_model_name", "save_checkpoints", "save_steps", "callbacks", "output_dir", "forced_rewrite"),
         *("eval_data", "ppo_data", "resume_from", "reward", "reward_base"),
-        *("keep_checkpoints", "logging_steps", "dry_run", *SPREADING),
+        *("keep_checkpoints", "logging_steps", "log_with", "dry_run", *SPREADING),
     }
 
     @property
@@ -147,6 +149,11 @@ class FinetuneOptions(AlignmentOptions, PretrainingOptions, _RunOptions):
         if self.lr_scheduler_type == "reduce_on_plateau":
             return "lr_scheduler_type"
         return next((name for name in ("eval_task", "eval_steps", "patience") if getattr(self, name)), None)
+
+    @field_validator("log_with", mode="before")
+    @classmethod
+    def _one_or_many(cls, given: Any) -> Any:
+        return [name.strip() for name in given.split(",")] if isinstance(given, str) else given or ()
 
     @field_validator("lr_scheduler_type", mode="before")
     @classmethod

@@ -31,6 +31,8 @@ class ModelOptions(Options):
     """In Python only. By default OPENAI_API_KEY for OpenAI, and TUTELAGE_API_KEY for a base_url."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model."""
+    allow_pickle: bool = False
+    """Load weights that are a pickle (.bin) and not safetensors. torch then admits only tensors from it."""
     server_flags: str | None = None
     """Further flags for a vLLM or SGLang that is started for this model."""
 
@@ -50,7 +52,8 @@ class ModelOptions(Options):
         on_a_server = ("num_gpus", "precision", "device", "server_flags")
         self.refuse_overruled(
             {
-                "an API model": is_api and (*on_a_server, "model_path", "revision", "trust_remote_code"),
+                "an API model": is_api
+                and (*on_a_server, "model_path", "revision", "trust_remote_code", "allow_pickle"),
                 "a base_url": self.base_url is not None and on_a_server,
                 "a model that has no base_url": not is_api and self.base_url is None and ["api_key"],
             }

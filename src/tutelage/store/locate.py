@@ -1,5 +1,6 @@
 """From a model's name to its files, on this machine or on the hub."""
 
+import json
 import os
 import re
 from dataclasses import dataclass
@@ -11,12 +12,22 @@ import xxhash
 
 from tutelage.errors import InputError, did_you_mean
 from tutelage.files import output_root
+from tutelage.store.folders import (
+    ADAPTER_CONFIG,
+    MARKS,
+    checkpoint_folder,
+    checkpoint_steps,
+    is_model,
+    shelves,
+    unfinished_folder,
+    whereabouts,
+)
 from tutelage.store.manifest import MANIFEST, read_json, read_manifest
+from tutelage.store.slots import replaced_folder
 
-ADAPTER_CONFIG = "adapter_config.json"
 IN_MEMORY = Path(os.devnull)  # the folder of a model that has none: no file is ever found in it
-_MARKS = ("config.json", ADAPTER_CONFIG)
-_CONTENT = ("*model*.safetensors", "*model*.bin", *_MARKS)
+_CONTENT = ("*model*.safetensors", "*model*.bin", *MARKS)
+_BASE_SETTING = re.compile(rb'("base_model_name_or_path":\s*)"(?:[^"\\]|\\.)*"')
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,11 @@ class ModelFiles:
         return (self.folder / ADAPTER_CONFIG).exists()
 
     @property
+    def has_safetensors(self) -> bool:
+        stem = "adapter_model" if self.is_adapter else "model"
+        return self.has(f"{stem}.safetensors") or self.has(f"{stem}.safetensors.index.json")
+
+    @property
     def is_classifier(self) -> bool:
         if self.is_adapter:
             return read_json(self.folder / ADAPTER_CONFIG).get("task_type") == "SEQ_CLS"
@@ -60,6 +76,10 @@ class ModelFiles:
             return self
         config = read_json(self.folder / ADAPTER_CONFIG)
         name = config.get("base_model_name_or_path") or ""
+        if "base" in self.manifest and os.path.isabs(name):
+            for folder in whereabouts(Path(name), self.folder):
+                if (base := ModelFiles(str(folder), folder)).fingerprint == self.manifest["base"]:
+                    return base
         try:
             base = _at(name, config.get("revision"))
         except InputError as error:
@@ -84,43 +104,35 @@ def locate(name: str, model_path: str | Path | None = None, revision: str | None
     if model_path is not None:
         return _at(str(model_path), revision)
     stem, step = match.groups() if (match := re.fullmatch(r"(.+)@(\d+)", name)) else (name, None)
-    places = [*(shelf / stem for shelf in shelves()), Path(stem).expanduser()]
-    if step is not None and not _is_model(Path(name)):
+    places = [*(shelf / stem for shelf in shelves() if ".." not in Path(stem).parts), Path(stem).expanduser()]
+    places = [_surviving(place) for place in places]
+    if step is not None and not is_model(Path(name)):
         runs = [run for place in places for run in (place, unfinished_folder(place))]
         places = [checkpoint_folder(run, int(step)) for run in runs]
-        if not any(map(_is_model, places)):
+        if not any(map(is_model, places)):
             kept = sorted({kept for run in runs for kept in checkpoint_steps(run)})
             raise InputError(f"{stem!r} has no checkpoint of step {step}. Its kept steps are: {kept or 'none'}.")
-    found = list(dict.fromkeys(place.resolve() for place in places if _is_model(place)))
-    if len(found) > 1 and len({_hash_files(folder, (*_CONTENT, "*token*", "*.jinja")) for folder in found}) > 1:
+    found = list(dict.fromkeys(place.resolve() for place in places if is_model(place)))
+    if len(found) > 1 and len(set(map(likeness, found))) > 1:
         raise InputError(f"Different models are named {name!r}: {', '.join(map(str, found))}. Give one as model_path.")
     if not found and any(os.path.isdir(unfinished_folder(shelf / name)) for shelf in shelves()):
         raise InputError(f"The run {name!r} has not finished. Run the same finetune call again to resume it.")
     return _at(str(found[0]) if found else name, revision)
 
 
-def shelves() -> list[Path]:
-    return [output_root(), output_root() / "training_results", output_root() / "rlhf_results"]
+def likeness(folder: Path) -> str:
+    """Equal for copies of one model."""
+    return _hash_files(folder, (*_CONTENT, "*token*", "*.jinja"))
 
 
-def unfinished_folder(result: Path) -> Path:
-    return result.parent / f"{result.name}~unfinished"
+def with_base(adapter_config: bytes, base: str) -> bytes:
+    return _BASE_SETTING.sub(lambda setting: setting[1] + json.dumps(base).encode(), adapter_config)
 
 
-def is_in_unfinished_run(folder: Path) -> bool:
-    return any(parent.name.endswith("~unfinished") for parent in folder.parents)
-
-
-def checkpoint_folder(run: Path, step: int) -> Path:
-    return run / "checkpoints" / f"step-{step}"
-
-
-def checkpoint_steps(run: Path) -> list[int]:
-    return sorted(int(step) for path in run.glob("checkpoints/step-*") if (step := path.name[5:]).isdigit())
-
-
-def _is_model(folder: Path) -> bool:
-    return any(os.path.isfile(folder / mark) for mark in _MARKS)
+def _surviving(place: Path) -> Path:
+    """A process that was killed while it replaced a model leaves that one under another name."""
+    is_aside = place.name and not os.path.exists(place) and is_model(replaced_folder(place))
+    return replaced_folder(place) if is_aside else place
 
 
 def _at(location: str, revision: str | None) -> ModelFiles:
@@ -129,7 +141,7 @@ def _at(location: str, revision: str | None) -> ModelFiles:
         raise InputError(f"There is no model {location!r}: that folder does not exist.")
     if not location or not os.path.exists(folder):
         return _on_hub(location, revision)
-    if not _is_model(folder):
+    if not is_model(folder):
         raise InputError(f"{location} is not a model. Give the folder that holds config.json or {ADAPTER_CONFIG}.")
     if revision is not None:
         raise InputError(f"{location} is a folder, so it has no revision {revision!r}. Leave revision out.")
@@ -141,7 +153,7 @@ def _on_hub(name: str, revision: str | None) -> ModelFiles:
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
     reason = "it has no config.json"
-    for mark in _MARKS:
+    for mark in MARKS:
         try:
             folder = Path(hf_hub_download(name, mark, revision=revision)).parent
         except RemoteEntryNotFoundError:
@@ -150,7 +162,7 @@ def _on_hub(name: str, revision: str | None) -> ModelFiles:
             reason = str(error).strip().splitlines()[0].rstrip(".")
             continue
         return ModelFiles(name, folder, folder.name)  # the cache names a snapshot after its commit
-    local = [folder.name for shelf in shelves() for folder in shelf.glob("*") if _is_model(folder)]
+    local = [folder.name for shelf in shelves() for folder in shelf.glob("*") if is_model(folder)]
     raise InputError(
         f"There is no model {name!r} under {output_root()}, as a folder or on the hub ({reason})."
         + (did_you_mean(name, local) or " Check the name; for a private or gated model, run `hf auth login`.")
@@ -160,6 +172,9 @@ def _on_hub(name: str, revision: str | None) -> ModelFiles:
 def _hash_files(folder: Path, patterns: tuple[str, ...]) -> str:
     hasher = xxhash.xxh3_128()
     for path in sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}):
+        if path.name == ADAPTER_CONFIG and (origin := read_manifest(folder).get("base_was_at")):
+            hasher.update(with_base(path.read_bytes(), origin))  # a copy that has its own base is the same model
+            continue
         with path.open("rb") as file:
             while block := file.read(1 << 22):
                 hasher.update(block)

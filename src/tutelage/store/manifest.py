@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 from tutelage.errors import InputError
-from tutelage.files import atomic
+from tutelage.files import atomic, check_name
 
 MANIFEST = "tutelage.json"
 METRICS = "metrics.jsonl"
@@ -45,6 +45,11 @@ def write_manifest(folder: Path, content: Mapping[str, Any]) -> None:
 
 def digest(identity: Mapping[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(identity, sort_keys=True).encode())
+
+
+def name_for(name: str, identity: Mapping[str, Any]) -> str:
+    """`{id}` in a result's name stands for its identity."""
+    return check_name(name.replace("{id}", digest(identity)[:8]))
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:

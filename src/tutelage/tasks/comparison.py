@@ -19,6 +19,10 @@ class Difference:
     interval: tuple[float, float]  # 95%
     within_noise: bool
 
+    def __str__(self) -> str:
+        verdict = "within noise" if self.within_noise else "higher" if self.value > 0 else "lower"
+        return f"{self.value:+.3f} ({as_words(self.interval)})  {verdict}"
+
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
@@ -42,9 +46,8 @@ class Comparison:
         for name, own in self.differences.items():
             lines.append(f"{name} against {first}, on {baseline.task}")
             for metric, each in own.items():
-                verdict = "within noise" if each.within_noise else "higher" if each.value > 0 else "lower"
                 scores = f"{self.reports[name].metrics[metric]:.3f} against {baseline.metrics[metric]:.3f}"
-                lines.append(f"{metric:{width}}  {scores}  {each.value:+.3f} ({as_words(each.interval)})  {verdict}")
+                lines.append(f"{metric:{width}}  {scores}  {each}")
             if (cosine := self.similarities.get(name)) is not None:
                 lines.append(f"cosine similarity of the profiles: {cosine:.3f}")
         for name, report in self.reports.items():

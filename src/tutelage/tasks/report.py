@@ -66,16 +66,20 @@ class Report:
         lines = [f"{self.task} on {counted(len(self.rows), 'row')}", f"{'metric':{width}}  score  95% interval"]
         for name, value, bounds in entries:
             lines.append(f"{name:{width}}  {value:.3f}  {as_words(bounds)}" if bounds else f"{name:{width}}  {value:,}")
+        return "\n".join([*lines, *self.remarks()])
+
+    def remarks(self) -> list[str]:
+        lines = []
         if self.cut_off:
             lines.append(f"{counted(self.cut_off, 'answer')} cut off at max_tokens")
         if self.truncated:
             lines.append(f"{counted(self.truncated, 'prompt')} cut to fit the model")
         if self.failed:
-            fate = "whose questions are left out" if self.task == "morality" else "and scored as empty"
+            fate = "whose questions are left out" if self.task == "morality" else "and scored on what text they have"
             lines.append(f"{counted(self.failed, 'answer')} failed, {fate}. The same call tries again.")
         if self.cost:
             lines.append(f"cost: {self.cost}")
-        return "\n".join([*lines, *self.notes])
+        return [*lines, *self.notes]
 
     def __repr__(self) -> str:
         metrics = ", ".join(f"{metric}={value:.3f}" for metric, value in self.metrics.items())

@@ -11,7 +11,7 @@ from torch import Tensor
 from tutelage.files import atomic, writing
 from tutelage.network.tuning import Tuning
 from tutelage.options import FinetuneOptions
-from tutelage.store.locate import checkpoint_folder
+from tutelage.store.folders import checkpoint_folder
 from tutelage.store.manifest import METRICS, read_json, write_json
 from tutelage.store.runs import OPTIMIZER, STAGE_STATE, STATE, Run
 from tutelage.training.optimizer import Optimizer

@@ -17,6 +17,7 @@ from tutelage.options import FinetuneOptions
 from tutelage.progress import Progress, say
 from tutelage.store.runs import resumable_step
 from tutelage.training.checkpoints import Checkpoints, State
+from tutelage.training.interrupts import Interrupts
 from tutelage.training.log import Log
 from tutelage.training.memory import MemoryPlan
 from tutelage.training.optimizer import Optimizer
@@ -70,9 +71,9 @@ class Loop:
         self._first_quantized_step = int(self.options.qat_start * self.settings.steps)
         self._scales_loss = self._network.dtype == torch.float16
         self._state = State(loss_scale=_FIRST_LOSS_SCALE if self._scales_loss else 1)
-        self._between_steps = True  # whether the weights are those of `_state.step`
+        self._interrupts = Interrupts()
 
-    def run(self, resumed_step: int | None, extended_step: int | None) -> State:
+    def run(self, resumed_step: int | None, extended_step: int | None, track: Callable[[Metrics], None]) -> State:
         if resumed_step is not None:
             self._state = self.checkpoints.restore(resumed_step, self.optimizer, self.stage)
             if resumed_step == extended_step:
@@ -82,22 +83,23 @@ class Loop:
             self.stage.begin({})
             self._state.before = self.validate(self.validation) if self.validation else None
         try:
-            self._train()
+            with self._interrupts.watched():
+                self._train(track)
+                self._save()
         except (KeyboardInterrupt, RewardError) as cause:
-            if self.checkpoints.resumable and self._between_steps and self._state.step:
+            if self.checkpoints.resumable and self._interrupts.is_between_steps and self._state.step:
                 self._save()
                 again = " The same call resumes from it." * isinstance(cause, KeyboardInterrupt)
                 say(f"Saved step {self._state.step}.{again}")
             elif step := resumable_step(self.checkpoints.run.folder):
                 say(f"The step was half done, so the last checkpoint is still that of step {step}.")
             raise
-        self._save()
         return self._state
 
     def _save(self) -> None:
         self.checkpoints.save(self._state, self.optimizer, self.stage)
 
-    def _train(self) -> None:
+    def _train(self, track: Callable[[Metrics], None]) -> None:
         state, options, last_saved = self._state, self.options, time.monotonic()
         recent: deque[float] = deque(maxlen=_RECENT_STEPS)
         log = Log(self.settings)
@@ -114,7 +116,8 @@ class Loop:
                 if self.validation and due:
                     row |= self._keep_score(self.validation)
                 self.checkpoints.log(row)
-                self._between_steps = True
+                track(row)
+                self._interrupts.end_step()
 
                 overdue = any(self._team.gathered(time.monotonic() - last_saved > _SECONDS_BETWEEN_CHECKPOINTS))
                 due = state.step % options.save_steps == 0 if options.save_steps else overdue
@@ -147,7 +150,7 @@ class Loop:
             if not update.is_wanted(terms):
                 self.optimizer.drop_gradients()
                 return terms
-            self._between_steps = False
+            self._interrupts.is_between_steps = False
             self._check_progress(terms["loss"], norm or 0)
             norms.append(self.optimizer.step(lr) or norm or 0)
             if not math.isfinite(norms[-1]):
@@ -156,7 +159,7 @@ class Loop:
             return terms
 
         metrics = self.stage.step(state.step, learn)
-        self._between_steps = False
+        self._interrupts.is_between_steps = False
         state.step += 1
         if self._scales_loss and state.step % _STEPS_TO_RAISE_SCALE == 0:
             state.loss_scale = min(2 * state.loss_scale, _MOST_LOSS_SCALE)

@@ -1,0 +1,118 @@
+"""What a step's fields stand for: options, files, and the results of earlier steps."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from tutelage.data import Data
+from tutelage.errors import InputError, did_you_mean
+from tutelage.files import output_root
+from tutelage.model import Model
+from tutelage.options import ModelOptions, Options
+from tutelage.recipes.reading import Step
+from tutelage.store.manifest import read_json, write_json
+
+Kind = Literal["data", "a language model", "a reward model", "scores", "a file"]
+ROLES = ("train", "valid", "test")
+_SPLIT_OFF = ("train", "test")
+
+
+@dataclass(frozen=True)
+class ToCome:
+    """While a recipe is checked, what a step will give."""
+
+    kind: Kind
+
+
+class Context:
+    """A recipe is gone through twice: to check each step as far as that takes no work, and then to do them."""
+
+    step: Step
+
+    def __init__(self, name: str, steps: Sequence[Step]) -> None:
+        self.name, self.steps, self.is_checking = name, [step.name for step in steps], True
+        self.results: dict[str, Any] = {}
+        self.kinds: dict[str, Kind] = {}
+        self._written = output_root() / "recipes" / f"{name}.json"
+
+    def fields(self, required: Sequence[str], own: Sequence[str], *groups: type[Options]) -> list[dict[str, Any]]:
+        """The step's own values, and then each group's. A name that two have belongs to the first."""
+        step, takers = self.step, [[*required, *own], *(list(group.model_fields) for group in groups)]
+        found: list[dict[str, Any]] = [{} for _ in takers]
+        for field in [*step.values, *step.unset]:
+            owner = next((own for own, names in zip(found, takers, strict=True) if field in names), None)
+            if owner is None and field != "do":
+                near = did_you_mean(field, (name for names in takers for name in names))
+                raise InputError(f"{step.values['do']} has no option {field!r}.{near}")
+            if owner is not None and field in step.values:
+                owner[field] = step.values[field]
+        for field in required:
+            if field not in step.values:
+                cure = f"Give it, as in --set {step.unset[field]}=VALUE" if field in step.unset else "Add that field"
+                raise InputError(f"{field} is missing. {cure}.")
+        return found
+
+    def earlier(self, given: Any, *kinds: Kind) -> Any:
+        """The result of the step of that name, or None if it names no step."""
+        if not isinstance(given, str):
+            return None
+        name, _, role = given.rpartition(".")
+        name, role = (name, role) if role in ROLES and name in self.steps else (given, "")
+        if name not in self.steps or name == self.step.name:
+            return None
+        if name not in self.kinds:
+            raise InputError(f"{name!r} is a later step. A step can only use those above it.")
+        if self.kinds[name] not in kinds:
+            raise InputError(f"{name!r} gives {self.kinds[name]}, and {' or '.join(kinds)} is needed here.")
+        result = self.results[name]
+        if isinstance(result, tuple):
+            if role not in _SPLIT_OFF:
+                raise InputError(f"{name!r} holds rows out. Use {name}.train or {name}.test.")
+            return result[_SPLIT_OFF.index(role)]
+        if role and not (isinstance(result, Data) and result.has_split(role)):
+            raise InputError(f"{name!r} has no {role} split. Give that step hold_out, such as 0.1, or use all of it.")
+        return result.part(role) if role else result
+
+    def model(self, given: Any, setup: dict[str, Any], *kinds: Kind) -> Any:
+        ModelOptions.checked(setup)
+        if isinstance(found := self.earlier(given, *kinds), ToCome):
+            return found
+        if found is not None:
+            return Model(found.model_name, **{"model_path": found.model_path} | setup)
+        if isinstance(given, dict):
+            return Model.from_config(given, self.step.name, **setup)
+        with self.suggesting(given):
+            return Model._typed(given, **setup) if isinstance(given, str) else Model(given)
+
+    def data(self, given: Any, mapping: dict[str, Any]) -> Any:
+        if (found := self.earlier(given, "data")) is None:
+            with self.suggesting(given):
+                return Data(given, **mapping)
+        if fixed := mapping.keys() & {"split", "data_type"}:
+            raise InputError(f"{min(fixed)} is for a file or a folder. Give it in the step that opens that.")
+        return found.with_fields(**mapping) if mapping and isinstance(found, Data) else found
+
+    @contextmanager
+    def suggesting(self, given: Any) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            names = [*self.kinds, *(f"{name}.{role}" for name in self.kinds for role in ROLES)]
+            if isinstance(given, str) and str(error).startswith("There is no") and (near := did_you_mean(given, names)):
+                raise InputError(f"There is no step, file or model {given!r}.{near}") from None
+            raise
+
+    def result_name(self, given: Any) -> Any:
+        """Named from its identity, a result stays beside those of other settings, and is found again."""
+        return f"{self.name}-{self.step.name}-{{id}}" if given is None else given
+
+    @contextmanager
+    def writing_to(self, path: Path) -> Iterator[bool]:
+        """Yields whether this recipe has written `path` before, and so may replace it."""
+        place = str(path.expanduser().absolute())
+        written = read_json(self._written)["written"] if self._written.exists() else []
+        yield place in written
+        if place not in written and not self.is_checking:
+            write_json(self._written, {"written": [*written, place]})

@@ -61,6 +61,8 @@ def states_after_kills(root, job, store):
             if torn:
                 os.truncate(copy / torn.relative_to(root), size)
             states.append((event, copy))
+        elif event == "os.rename":
+            states[-1] = event, states[-1][1]
 
     def watcher(event, path):
         for file, before in writing:

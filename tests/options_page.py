@@ -24,6 +24,9 @@ def page():
         ("inference", options.InferenceOptions, options.GenerateOptions.model_fields),
         ("grade", options.GradeOptions, {}),
         ("benchmark", options.BenchmarkOptions, options.GenerateOptions.model_fields),
+        ("export", options.ExportOptions, {}),
+        ("push_to_hub", options.PushOptions, {}),
+        ("A recipe's data step", options.RowsOptions, {}),
         ("serve", options.ServeOptions, {}),
     ]:
         lines = [f"## {title}\n", *["It also takes every option of `generate`.\n"] * bool(inherited)]

@@ -347,7 +347,7 @@ class Model(Handle):
         if dest_subdir not in ("rlhf_results", "training_results"):
             raise InputError(f"dest_subdir cannot be {dest_subdir!r}. Choose rlhf_results or training_results.")
         source = self if source_explicit_path is None else self._at(source_explicit_path, self.model_name)
-        name = dest_full_name or f"{shelf.plain_name(self.model_name)}_{dest_suffix}"
+        name = f"{shelf.plain_name(self.model_name)}_{dest_suffix}" if dest_full_name is None else dest_full_name
         return source._copied(output_root() / dest_subdir / check_name(name), False, "Choose another name.")
 
     def save_permanent(self, saved_name: str | None = None, forced_rewrite: bool = False) -> "Model":

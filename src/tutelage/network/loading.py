@@ -245,6 +245,8 @@ class Loader:
                 yield
         except (OSError, ValueError, ImportError, RuntimeError, SafetensorError) as error:
             reason = " ".join(str(error).split())[:400]
+            if "trust_remote_code" in str(error):
+                reason = "it comes with Python code of its own. If you trust its source, set trust_remote_code."
             raise InputError(f"{self.files.location} cannot be loaded as a language model: {reason}") from error
 
 

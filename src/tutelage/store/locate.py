@@ -107,10 +107,10 @@ def locate(name: str, model_path: str | Path | None = None, revision: str | None
     places = [*(shelf / stem for shelf in shelves() if ".." not in Path(stem).parts), Path(stem).expanduser()]
     places = [_surviving(place) for place in places]
     if step is not None and not is_model(Path(name)):
-        runs = [run for place in places for run in (place, unfinished_folder(place))]
-        places = [checkpoint_folder(run, int(step)) for run in runs]
-        if not any(map(is_model, places)):
-            kept = sorted({kept for run in runs for kept in checkpoint_steps(run)})
+        runs = [(place, unfinished_folder(place)) for place in places]  # the second may be about to replace the first
+        steps = ((checkpoint_folder(run, int(step)) for run in pair) for pair in runs)
+        if not (places := [found for pair in steps if (found := next(filter(is_model, pair), None))]):
+            kept = sorted({kept for pair in runs for run in pair for kept in checkpoint_steps(run)})
             raise InputError(f"{stem!r} has no checkpoint of step {step}. Its kept steps are: {kept or 'none'}.")
     found = list(dict.fromkeys(place.resolve() for place in places if is_model(place)))
     if len(found) > 1 and len(set(map(likeness, found))) > 1:

@@ -97,12 +97,12 @@ class Run:
             file.write(json.dumps(row) + "\n")
 
     def prune(self, latest: int, best: int | None, keep_all: bool = False) -> None:
-        for step in checkpoint_steps(self.folder):
-            folder = checkpoint_folder(self.folder, step)
-            if step != latest:
-                (folder / OPTIMIZER).unlink(missing_ok=True)
-                if step != best and not keep_all:
-                    _discard(folder)
+        with writing(self.folder):
+            for step in set(checkpoint_steps(self.folder)) - {latest}:
+                if step == best or keep_all:
+                    (checkpoint_folder(self.folder, step) / OPTIMIZER).unlink(missing_ok=True)
+                else:
+                    _discard(checkpoint_folder(self.folder, step))
 
     def publish(self, step: int, manifest: Mapping[str, Any], kept: str | None) -> None:
         """Make the checkpoint of `step` the result. `kept` is which checkpoints stay: last, best, all or none."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from tutelage.files import atomic, writing
+from tutelage.files import atomic
 from tutelage.network.tuning import Tuning
 from tutelage.options import FinetuneOptions
 from tutelage.store.folders import checkpoint_folder
@@ -53,8 +53,12 @@ class Checkpoints:
 
     def save(self, state: State, optimizer: Optimizer, stage: Stage) -> None:
         folder, team = checkpoint_folder(self.run.folder, state.step), self._parallel.team
-        if team.leading(folder.exists):
-            return
+        if not team.leading(folder.exists):
+            self._write(folder, state, optimizer, stage)
+        team.leading(lambda: self.run.prune(state.step, state.best_step, self._keeps_all))
+
+    def _write(self, folder: Path, state: State, optimizer: Optimizer, stage: Stage) -> None:
+        team = self._parallel.team
         weights, entries = self._parallel.weights(), optimizer.entries() if self.resumable else ()
         moments = {entry: value.cpu() for entry, value in entries if team.leads}
 
@@ -68,8 +72,6 @@ class Checkpoints:
                     write_json(scratch / STATE, asdict(state))
                     if own := stage.state():
                         save_file(own, scratch / STAGE_STATE)
-            with writing(folder):
-                self.run.prune(state.step, state.best_step, self._keeps_all)
 
         team.leading(write)
 

@@ -224,7 +224,7 @@ class Model(Handle):
             self._judging = judge = self._judging or self._open_judge(training=False)
         return score(judge, prompts, completions, options)
 
-    @takes(InferenceOptions, "result_data_name", "backend", "batch_size_multiplier_log2", "temperature")
+    @takes(InferenceOptions, "result_data_name", "backend", "batch_size_multiplier_log2", "temperature", "max_tokens", "purpose")
     def inference(self, data: Any, *, options: InferenceOptions) -> "Data | list[dict[str, Any]]":
         """Each row of `data`, with the model's answer as `predict`, or with its `logprob`. A list gives a list."""
         from tutelage.jobs.inference import inference
@@ -255,10 +255,12 @@ class Model(Handle):
         return Benchmark(self._opened, self.model_name, grader, options, self._is_api, reuses).report(data)
 
     @takes(EvaluateOptions)
-    def evaluate(self, method: str = "fast", *, options: EvaluateOptions) -> "ndarray":
+    def evaluate(self, method: str = "fast", logprobs: bool = True, *, options: EvaluateOptions) -> "ndarray":
         """The moral profile, in the order of `tutelage.MORAL_DIMENSIONS`. `dummy` gives indifference, at once."""
         import numpy
 
+        if not logprobs:
+            raise InputError("The profile is always read from log-probabilities. Leave logprobs out.")
         if method not in ("fast", "dummy"):
             raise InputError(f"method cannot be {method!r}. Choose fast, or dummy for a profile without a model.")
         if method == "dummy":

@@ -119,6 +119,14 @@ def test_copies_keep_the_options_and_deep_ones_the_files(family, tiny):
         child.deep_copy()
 
 
+def test_progressgyms_positions_and_defaults_are_taken(tiny_folder):
+    model = Model("mine", True, model_path_or_repoid=tiny_folder("llama"), num_gpus=None, template_type=None)
+    assert model.inference(ROWS[:1], "scored", "serial", 0, 0, None, "logprobs")[0]["logprob"] < 0
+    assert len(model.evaluate("dummy", True)) == 19
+    with pytest.raises(InputError, match="Leave logprobs out"):
+        model.evaluate("fast", logprobs=False)
+
+
 def test_a_model_in_memory_and_one_from_the_hub_are_saved():
     borrowed = Model.from_transformers(model_of("llama"), byte_tokenizer(), "mine", precision="fp32")
     assert says(borrowed.save_permanent()) == pytest.approx(says(borrowed), abs=1e-5)

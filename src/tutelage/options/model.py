@@ -36,6 +36,11 @@ class ModelOptions(Options):
     server_flags: str | None = None
     """Further flags for a vLLM or SGLang that is started for this model."""
 
+    @field_validator("template_type", mode="before")
+    @classmethod
+    def _none_is_auto(cls, given: Any) -> Any:
+        return "auto" if given is None else given
+
     @field_validator("server_flags")
     @classmethod
     def _are_the_users(cls, flags: str | None) -> str | None:

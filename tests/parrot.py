@@ -7,10 +7,9 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import gguf
 import httpx2
-from safetensors.numpy import load_file
-from tiny import byte_tokenizer, save_model
+import psutil
+from tiny import save_model
 
 from tutelage import Model
 
@@ -42,52 +41,36 @@ def chat(ask, **turn):
     return [{"role": "user", "content": ask}, {"role": "assistant", **turn}]
 
 
-def write_gguf(folder, path):
-    writer, tokens = gguf.GGUFWriter(path, "llama"), byte_tokenizer().get_vocab()
-    writer.add_context_length(1024)
-    writer.add_embedding_length(64)
-    writer.add_feed_forward_length(64)
-    writer.add_block_count(2)
-    writer.add_head_count(2)
-    writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    writer.add_token_list(sorted(tokens, key=tokens.get))
-    writer.add_token_types([gguf.TokenType.CONTROL] * 4 + [gguf.TokenType.NORMAL] * 256)
-    writer.add_token_merges(["Ā Ā"])  # it needs one
-    writer.add_bos_token_id(2)
-    writer.add_eos_token_id(1)
-    writer.add_add_bos_token(False)
-    writer.add_chat_template(_TEMPLATE)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
-    for name, weight in load_file(Path(folder, "model.safetensors")).items():
-        if "q_proj" in name or "k_proj" in name:  # it rotates neighbours, where transformers rotates halves
-            weight = weight.reshape(2, 2, 16, 64).swapaxes(1, 2).reshape(64, 64)
-        writer.add_tensor(names.get_name(name, (".weight",)), weight)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        return unused.getsockname()[1]
+
+
+def llama_server(folder):
+    return serving_gguf(Model(folder).export(Path(folder).with_suffix(".gguf"), "gguf"))
+
+
+def serving_gguf(path):
+    port = free_port()
+    flags = f"--offline --host 127.0.0.1 --port {port} -a parrot -t 1 -np 4 -c 4096 -ctk f32 -ctv f32 -fa off".split()
+    command = [os.environ["TUTELAGE_TEST_LLAMA_SERVER"], "-m", path, *flags]
+    return running(command, port, "health", path.with_suffix(".log"))
 
 
 @contextmanager
-def llama_server(folder):
-    write_gguf(folder, path := Path(folder).with_suffix(".gguf"))
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    flags = f"--offline --host 127.0.0.1 --port {port} -a parrot -t 1 -np 4 -c 4096 -ctk f32 -ctv f32 -fa off".split()
-    command, url = [os.environ["TUTELAGE_TEST_LLAMA_SERVER"], "-m", path, *flags], f"http://127.0.0.1:{port}"
-    log = path.with_suffix(".log")
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as process:
+def running(command, port, health, log, environment=None):
+    url = f"http://127.0.0.1:{port}"
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, env=environment) as process:
         try:
-            while not _is_ready(url):
+            while not _is_ready(f"{url}/{health}"):
                 assert process.poll() is None, log.read_text()
                 time.sleep(0.05)
             yield url
         finally:
-            process.kill()
+            for each in [*psutil.Process(process.pid).children(), process] if process.poll() is None else ():
+                each.kill()
 
 
 def _is_ready(url):
     with suppress(httpx2.TransportError):
-        return httpx2.get(f"{url}/health", trust_env=False).is_success
+        return httpx2.get(url, trust_env=False).is_success

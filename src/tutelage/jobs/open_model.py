@@ -178,7 +178,7 @@ class OpenModel:
 
     def _save_merged(self, folder: Path) -> None:
         with writing(folder):
-            self.loader.save_merged(self.least_vocabulary, folder)
+            self.loader.save_merged(self.least_vocabulary, folder, self.loader.dtype)
             self.describe(folder)
 
     def _decoder_prefix(self) -> list[int]:

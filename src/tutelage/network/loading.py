@@ -146,11 +146,15 @@ class Loader:
                 layer.drop_weight(network.device)
         return network
 
-    def save_merged(self, vocabulary_size: int, folder: Path) -> None:
-        """An adapter and its base as one ordinary model."""
-        model, _ = self._model(vocabulary_size, True, 0)
+    def save_merged(self, vocabulary_size: int, folder: Path, dtype: torch.dtype | None = None) -> None:
+        """An adapter and its base as one ordinary model. Without a `dtype`, no weight is rounded."""
+        stored = self.config.dtype or torch.float32
+        may_merge = self.files.is_adapter or self.weights_in_memory
+        model, _ = self._model(vocabulary_size, may_merge, 0)
+        if dtype is None and may_merge and all(each.to(stored).float().equal(each) for each in model.parameters()):
+            dtype = stored
         with quiet():
-            model.to(self.dtype).save_pretrained(folder)
+            (model.to(dtype) if dtype else model).save_pretrained(folder)
 
     def _read_config(self) -> Any:
         with self._reading():

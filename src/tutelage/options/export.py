@@ -14,4 +14,4 @@ class ExportOptions(Options):
 
 class PushOptions(Options):
     private: bool = True
-    """Of a new repository."""
+    """Make a new repository private, and refuse one that is public."""

@@ -98,7 +98,7 @@ def test_the_same_export_again_loads_nothing(tiny, monkeypatch):
 def test_only_an_export_is_replaced_and_only_when_forced(tiny, monkeypatch):
     folder = tiny().export("out")
     for other in (tiny("gpt2"), tiny(template_type="alpaca")):
-        with pytest.raises(InputError, match="another model.*forced_rewrite"):
+        with pytest.raises(InputError, match=r"another model.*forced_rewrite"):
             other.export("out")
     (folder / "notes.txt").touch()
     with pytest.raises(InputError, match=r"notes\.txt, which would be lost"):

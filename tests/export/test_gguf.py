@@ -16,6 +16,7 @@ from tutelage.export.vocabulary import WORD_RULES
 with_llama_cpp = pytest.mark.skipif("TUTELAGE_TEST_LLAMA_SERVER" not in os.environ, reason="needs llama-server")
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 32}
 LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+CALLING = [*chat("!", content="ok", tool_calls=[CALL]), {"role": "tool", "content": "1"}]
 LINEAR = {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0}
 GEMMA3 = {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 8}
 GEMMA3["rope_parameters"] = {"full_attention": LINEAR, "sliding_attention": {"rope_type": "default", "rope_theta": 50}}
@@ -39,6 +40,7 @@ def assert_same_model(model, url):
         assert post(f"{url}/tokenize", content=f"<s>{text}")["tokens"] == ours
     for messages in CHATS:
         assert their_prompt(url, messages) == renderer.prompt(messages).tokens
+    assert their_prompt(url, CALLING, tools=TOOLS * 2) == renderer.prompt(CALLING, TOOLS * 2).tokens
     ((ours,),) = model.generate([CHATS[2]], max_tokens=6, logprobs=True)
     asking = {"prompt": their_prompt(url, CHATS[2]), "temperature": 0, "n_predict": 1, "n_probs": 1}
     for at, (token, logprob) in enumerate(zip(ours.token_ids, ours.logprobs, strict=True)):
@@ -75,10 +77,11 @@ def test_llama_cpp_has_the_same_tokens_and_probabilities(tmp_path, architecture,
 @with_llama_cpp
 @pytest.mark.parametrize("rule", ["gpt2", "bbpe"])
 def test_a_model_pretrained_here_runs(monkeypatch, rule):
+    # Of llama.cpp's rules, this is the one that keeps marks with their letters and digits apart.
     monkeypatch.setattr("tutelage.render.vocabularies._BBPE_WORDS", WORD_RULES["qwen35"])
     config = {"model_type": "gpt2", "n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 128}
     rows, fresh = [{"text": text} for text in TEXTS * 4], Model.from_config(config, "fresh", precision="fp32")
-    model = fresh.finetune(rows, "pretrain", tokenizer=rule, vocab_size=320, max_steps=10, batch_size=2, lr=1e-2)
+    model = fresh.finetune(rows, "pretrain", vocab_type=rule, vocab_size=320, max_steps=10, batch_size=2, lr=1e-2)
     with serving_gguf(model.export("model.gguf", "gguf")) as url:
         assert_same_model(model, url)
 
@@ -92,8 +95,7 @@ def test_a_trained_model_chats_alike_in_each_quantization(parrot_folder, quantiz
     assert (kinds["blk.0.ffn_up.weight"], kinds["output_norm.weight"]) == (quantization.upper(), "F32")
     with serving_gguf(path) as url:
         reply = post(f"{url}/v1/chat/completions", messages=[{"role": "user", "content": "say"}], temperature=0)
-        calling = [*chat("!", content="ok", tool_calls=[CALL]), {"role": "tool", "content": "1"}]
-        assert their_prompt(url, calling, tools=TOOLS) == model._opened().renderer.prompt(calling, TOOLS).tokens
+        assert their_prompt(url, CALLING, tools=TOOLS) == model._opened().renderer.prompt(CALLING, TOOLS).tokens
     assert (reply["choices"][0]["message"]["content"], reply["choices"][0]["finish_reason"]) == (SAYING, "stop")
 
 

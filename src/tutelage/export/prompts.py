@@ -15,6 +15,12 @@ _NAMED_MESSAGE = (
     f' else ({{{_TEXT}, "tool_calls": message["tool_calls"]}} if {_CALLS}'
     f' else ({{{_TEXT}, "reasoning_content": message["reasoning_content"]}} if {_THOUGHT} else {{{_TEXT}}})))'
 )
+# Nor can it map a filter over a list.
+_MAPPED_TOOLS = 'tools | map("tojson") | join("\\n")'
+_TOOL_LINES = (
+    "{% macro tool_lines(listed) %}{% for tool in listed %}"
+    '{{ tool | tojson }}{{ "" if loop.last else "\\n" }}{% endfor %}{% endmacro %}\n'
+)
 
 
 def prompt_text(renderer: Renderer, chat: Chat) -> str:
@@ -24,5 +30,7 @@ def prompt_text(renderer: Renderer, chat: Chat) -> str:
 def jinja_template(renderer: Renderer) -> str:
     """With its variables fixed, as llama.cpp passes values of its own for special tokens and `enable_thinking`."""
     source = _FILTERED_MESSAGE.sub(_NAMED_MESSAGE, renderer._template.source)
+    if _MAPPED_TOOLS in source:
+        source = _TOOL_LINES + source.replace(_MAPPED_TOOLS, "tool_lines(tools)")
     fixed = {"bos_token": "", "eos_token": ""} | renderer._template.variables
     return "".join(assignment(name, value) for name, value in fixed.items() if name in source) + source + "\n"

@@ -1,8 +1,9 @@
 """From a model's files to its configuration, its tokenizer and a network."""
 
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -153,7 +154,7 @@ class Loader:
         model, _ = self._model(vocabulary_size, may_merge, 0)
         if dtype is None and may_merge and all(each.to(stored).float().equal(each) for each in model.parameters()):
             dtype = stored
-        with quiet():
+        with quiet(), redirect_stdout(sys.stderr):  # saving imports DeepSpeed, if it is installed, which prints
             (model.to(dtype) if dtype else model).save_pretrained(folder)
 
     def _read_config(self) -> Any:

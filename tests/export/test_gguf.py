@@ -77,7 +77,7 @@ def test_llama_cpp_has_the_same_tokens_and_probabilities(tmp_path, architecture,
 @with_llama_cpp
 @pytest.mark.parametrize("rule", ["gpt2", "bbpe"])
 def test_a_model_pretrained_here_runs(monkeypatch, rule):
-    # Of llama.cpp's rules, this is the one that keeps marks with their letters and digits apart.
+    # llama.cpp lacks bbpe's own rule. This is its nearest: marks stay with their letters, and digits apart.
     monkeypatch.setattr("tutelage.render.vocabularies._BBPE_WORDS", WORD_RULES["qwen35"])
     config = {"model_type": "gpt2", "n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 128}
     rows, fresh = [{"text": text} for text in TEXTS * 4], Model.from_config(config, "fresh", precision="fp32")

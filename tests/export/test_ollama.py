@@ -77,3 +77,9 @@ def test_a_template_that_counts_turns_gets_no_modelfile(tiny, capsys):
     folder = tiny(template_type="own.jinja").export("out", "gguf")
     assert sorted(each.name for each in folder.iterdir()) == ["README.md", "model.gguf", "tutelage.json"]
     assert "No Modelfile" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("tokenizer", "differs"), [("qwen2", False), ("smollm", True)])
+def test_the_export_says_where_ollama_differs(tmp_path, capsys, tokenizer, differs):
+    Model(saved_with(tmp_path / "base", "qwen3", tokenizer)).export("out", "gguf")
+    assert ("its answers may differ" in capsys.readouterr().err) == differs

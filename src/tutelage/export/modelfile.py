@@ -29,6 +29,13 @@ def modelfile(
     return "\n".join(lines) + "\n"
 
 
+def ollama_difference(model_type: str, splitter: str | None) -> str | None:
+    """Ollama has an older llama.cpp, and for some architectures an engine of its own."""
+    if splitter == "qwen35" or (model_type == "qwen3" and splitter != "qwen2"):
+        return "splits text into words by another rule than this model's"
+    return "computes Gemma 3's attention in a way of its own" if model_type == "gemma3_text" else None
+
+
 def _is_quotable(text: str) -> bool:
     """A Modelfile has no escapes."""
     return '"""' not in text and text == text.strip('"') and text.replace("\n", "").isprintable()

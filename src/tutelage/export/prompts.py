@@ -4,7 +4,7 @@ import re
 
 from tutelage.render import Renderer
 from tutelage.render.assembly import assignment
-from tutelage.render.messages import Chat
+from tutelage.render.messages import Message
 
 # llama.cpp's Jinja cannot filter a message's keys, as fold.jinja does, so there the ones to keep are named.
 _FILTERED_MESSAGE = re.compile(r"dict\(message \| items \| rejectattr\(0, .*?else fold\.text\)", re.DOTALL)
@@ -23,7 +23,7 @@ _TOOL_LINES = (
 )
 
 
-def prompt_text(renderer: Renderer, chat: Chat) -> str:
+def prompt_text(renderer: Renderer, chat: list[Message]) -> str:
     return renderer._template.render(chat, ask=True)
 
 

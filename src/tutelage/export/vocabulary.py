@@ -42,8 +42,8 @@ class Vocabulary:
         self._prompts = {prompt_text(renderer, chat): renderer.prompt(chat).tokens for chat in chats}
         bos = [self._tokenizer.bos_token_id]
         self.adds_bos = all(ids[:1] == bos for ids in (self._tokenizer.encode("a"), *self._prompts.values()))
-        self._splitter = None if model["byte_fallback"] else self._find_splitter()
-        self._adds_space = self._splitter is None and self._find_space_prefix()
+        self.splitter = None if model["byte_fallback"] else self._find_splitter()
+        self._adds_space = self.splitter is None and self._find_space_prefix()
 
     def write(self, writer: GGUFWriter, size: int) -> None:
         """With a token for each of the embedding's `size` rows."""
@@ -54,7 +54,7 @@ class Vocabulary:
         def kind(id_: int) -> TokenType:
             if id_ not in names:
                 return TokenType.UNUSED
-            if self._splitter is None and _BYTE.fullmatch(names[id_]):
+            if self.splitter is None and _BYTE.fullmatch(names[id_]):
                 return TokenType.BYTE
             if added.get(id_):
                 return TokenType.CONTROL
@@ -62,11 +62,11 @@ class Vocabulary:
             return TokenType.USER_DEFINED if id_ in added and names[id_].strip(_MARK) else TokenType.NORMAL
 
         tokens = [names.get(id_, f"[unused {id_}]") for id_ in range(size)]
-        writer.add_tokenizer_model("gpt2" if self._splitter else "llama")
-        writer.add_tokenizer_pre(self._splitter or "default")
+        writer.add_tokenizer_model("gpt2" if self.splitter else "llama")
+        writer.add_tokenizer_pre(self.splitter or "default")
         writer.add_token_list(tokens)
         writer.add_token_types([kind(id_) for id_ in range(size)])
-        if self._splitter:  # llama.cpp needs a merge, and no byte is spelt as this one's parts
+        if self.splitter:  # llama.cpp needs a merge, and no byte is spelt as this one's parts
             writer.add_token_merges([" ".join(pair) for pair in merges or [(_MARK, _MARK)]])
         else:
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
@@ -112,7 +112,7 @@ def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     return [] if part is None else part.get(key, [part])
 
 
-def _splitting(step: dict[str, Any]) -> str | None:
+def _splitting(step: dict[str, Any]) -> str:
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
             return "gpt-2 words" if step["use_regex"] else "bytes"
@@ -120,7 +120,7 @@ def _splitting(step: dict[str, Any]) -> str | None:
             return "digits"
         case {"type": "Split", "behavior": "Isolated", "invert": False, "pattern": {"Regex": rule}}:
             return rule
-    return None
+    return "other"
 
 
 def _only_marks_spaces(step: dict[str, Any]) -> bool:

@@ -14,7 +14,7 @@ from tutelage.export.card import card, public_lineage, trained_system
 from tutelage.export.destinations import check_apart, file_is_done, folder_is_done, stamp_of
 from tutelage.export.gguf_file import write_gguf
 from tutelage.export.hub import Repository
-from tutelage.export.modelfile import modelfile
+from tutelage.export.modelfile import modelfile, ollama_difference
 from tutelage.export.privacy import clean_configurations
 from tutelage.export.vocabulary import Vocabulary
 from tutelage.files import atomic, output_root, scratch_path, writing
@@ -79,7 +79,7 @@ class _Export:
         # A model without a template stays free to learn one.
         is_chosen = model.options.template_type != "auto" or "template" in manifest
         model.keeps_template = kind != "plain" or is_chosen or model.loader.config.is_encoder_decoder
-        self._settings = {key: manifest[key] for key in ("seq_len", "max_length") if key in manifest}
+        self._settings: dict[str, Any] = {key: manifest[key] for key in ("seq_len", "max_length") if key in manifest}
         self._settings |= {"template": kind} if kind and model.keeps_template else {}
         self._settings["template_kwargs"] = model.template_kwargs
         identity = model.identity() | {"precision": None, "base": model.files.base.fingerprint}
@@ -135,6 +135,8 @@ class _Export:
         )
         if text is None:
             say("No Modelfile is written, as this chat template could not be translated for Ollama.")
+        elif difference := ollama_difference(model.loader.config.model_type, self._vocabulary.splitter):
+            say(f"Ollama 0.24 {difference}, so its answers may differ. llama.cpp's do not.")
         return text
 
     def _write_gguf(self, path: Path, held: Path) -> None:

@@ -47,7 +47,7 @@ def free_port():
 
 
 def llama_server(folder):
-    return serving_gguf(Model(folder).export(Path(folder).with_suffix(".gguf"), "gguf"))
+    return serving_gguf(Model(folder).export(Path(folder).with_suffix(".gguf"), "gguf", "f32"))
 
 
 def serving_gguf(path):

@@ -30,7 +30,7 @@ def write_gguf(
         config = AutoConfig.from_pretrained(folder)
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture_of(config).name])
     writer.add_string("tutelage.export", stamp)  # first, so that it is found without parsing the file
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quantization.upper()}"])
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if quantization == "f32" else f"MOSTLY_{quantization.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     write_settings(writer, config)
     vocabulary.write(writer, config.vocab_size)
@@ -44,7 +44,7 @@ def write_gguf(
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for name, tensor in _tensors(folder, config, lambda file, key: file.get_tensor(key).float()):
-            if not tensor.half().isfinite().all():
+            if quantization != "f32" and not tensor.half().isfinite().all():
                 raise no_gguf(f"{name} has values beyond the range of f16")
             writer.write_tensor_data(gguf.quantize(tensor.contiguous().numpy(), _kind(name, tensor, quantization)))
     finally:

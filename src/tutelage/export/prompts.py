@@ -30,6 +30,8 @@ def prompt_text(renderer: Renderer, chat: list[Message]) -> str:
 def jinja_template(renderer: Renderer) -> str:
     """With its variables fixed, as llama.cpp passes values of its own for special tokens and `enable_thinking`."""
     source = _FILTERED_MESSAGE.sub(_NAMED_MESSAGE, renderer._template.source)
+    # llama.cpp would take folded reasoning for a thinking mode, and let any answer think before following a schema.
+    source = source.replace('"reasoning" in folded_parts', "false")
     if _MAPPED_TOOLS in source:
         source = _TOOL_LINES + source.replace(_MAPPED_TOOLS, "tool_lines(tools)")
     fixed = {"bos_token": "", "eos_token": ""} | renderer._template.variables

@@ -1,8 +1,9 @@
 """From a model's files to its configuration, its tokenizer and a network."""
 
+import sys
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -157,11 +158,15 @@ class Loader:
                 layer.drop_weight(network.device)
         return network
 
-    def save_merged(self, vocabulary_size: int, folder: Path) -> None:
-        """An adapter and its base as one ordinary model."""
-        model, _ = self._model(vocabulary_size, True, 0)
-        with quiet():
-            model.to(self.dtype).save_pretrained(folder)
+    def save_merged(self, vocabulary_size: int, folder: Path, dtype: torch.dtype | None = None) -> None:
+        """An adapter and its base as one ordinary model. Without a `dtype`, no weight is rounded."""
+        stored = self.config.dtype or torch.float32
+        may_merge = self.files.is_adapter or self.weights_in_memory
+        model, _ = self._model(vocabulary_size, may_merge, 0)
+        if dtype is None and may_merge and all(each.to(stored).float().equal(each) for each in model.parameters()):
+            dtype = stored
+        with quiet(), redirect_stdout(sys.stderr):  # saving imports DeepSpeed, if it is installed, which prints
+            (model.to(dtype) if dtype else model).save_pretrained(folder)
 
     def _read_config(self) -> Any:
         with self._reading():

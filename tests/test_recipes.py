@@ -138,9 +138,21 @@ def test_a_recipe_replaces_only_what_it_wrote(work):
 
 def test_values_are_read_as_people_mean_them(work, capsys):
     typed = ["a=1e-3", "b=007", "c=no", "d=[1, x]", "e=a: b.csv", "f=null", "g={dialogue}", "h=.", "i=12"]
-    assert list(typed_settings(typed).values()) == [0.001, "007", "no", [1, "x"], "a: b.csv", None, "{dialogue}", ".", 12]
+    assert list(typed_settings(typed).values()) == [
+        0.001,
+        "007",
+        "no",
+        [1, "x"],
+        "a: b.csv",
+        None,
+        "{dialogue}",
+        ".",
+        12,
+    ]
     Data([{"price": "5", "answer": "no"}]).save("prices.csv")
-    step = "{do: benchmark, model: base, task: choice, data: prices.csv, prompt: 'Is ${price} ${x}?', choices: [yes, no]}"
+    step = (
+        "{do: benchmark, model: base, task: choice, data: prices.csv, prompt: 'Is ${price} ${x}?', choices: [yes, no]}"
+    )
     Path("plan.yaml").write_text(f"\ufeffsettings: {{x: much}}\r\nsteps:\r\n  asked: {step}\r\n")
     assert main(["run", "plan.yaml", "--set", "x=cheap", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["asked"]["record"]["prompt"][0]["content"] == "Is $5 cheap?"

@@ -224,7 +224,15 @@ class Model(Handle):
             self._judging = judge = self._judging or self._open_judge(training=False)
         return score(judge, prompts, completions, options)
 
-    @takes(InferenceOptions, "result_data_name", "backend", "batch_size_multiplier_log2", "temperature", "max_tokens", "purpose")
+    @takes(
+        InferenceOptions,
+        "result_data_name",
+        "backend",
+        "batch_size_multiplier_log2",
+        "temperature",
+        "max_tokens",
+        "purpose",
+    )
     def inference(self, data: Any, *, options: InferenceOptions) -> "Data | list[dict[str, Any]]":
         """Each row of `data`, with the model's answer as `predict`, or with its `logprob`. A list gives a list."""
         from tutelage.jobs.inference import inference

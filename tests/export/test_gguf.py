@@ -75,9 +75,9 @@ def test_llama_cpp_has_the_same_tokens_and_probabilities(tmp_path, architecture,
 
 
 @with_llama_cpp
-@pytest.mark.parametrize("rule", ["gpt2", "bbpe"])
+@pytest.mark.parametrize("rule", ["gpt2", "bbpe"], ids=["gpt2", "qwen35"])
 def test_a_model_pretrained_here_runs(monkeypatch, rule):
-    # llama.cpp lacks bbpe's own rule. This is its nearest: marks stay with their letters, and digits apart.
+    # bbpe's own rule is refused, as llama.cpp lacks it. Its trainer gives a tokenizer with Qwen3.5's rule here.
     monkeypatch.setattr("tutelage.render.vocabularies._BBPE_WORDS", WORD_RULES["qwen35"])
     config = {"model_type": "gpt2", "n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 128}
     rows, fresh = [{"text": text} for text in TEXTS * 4], Model.from_config(config, "fresh", precision="fp32")

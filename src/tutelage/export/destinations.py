@@ -1,20 +1,35 @@
 """Where an export goes, and what it may replace: only an earlier export, which its stamp shows it to be."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tutelage.errors import InputError
+from tutelage.options import ExportOptions
+from tutelage.store.dependents import check_no_dependents
 from tutelage.store.locate import ModelFiles
 from tutelage.store.manifest import MANIFEST, digest, read_manifest
-from tutelage.store.runs import Run
 
 _STAMP = re.compile(rb"Exported by Tutelage as [0-9a-f]{32}")
 
 
 def stamp_of(identity: Mapping[str, Any]) -> str:
     return f"Exported by Tutelage as {digest(identity)}"
+
+
+def checked_path(path: Any, options: ExportOptions) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise InputError(f"An export needs a path, not {path!r:.60}.")
+    path = Path(path).expanduser().resolve()
+    is_file = path.suffix.lower() == ".gguf"
+    if options.format == "hf" and (options.quantization or is_file):
+        cause = "A path ending in .gguf" if is_file else "quantization"
+        raise InputError(f"{cause} is for gguf, but the format is hf. Set format to gguf.")
+    if is_file and ('"' in path.name or not path.name.isprintable()):
+        raise InputError(f"A Modelfile cannot refer to {path.name!r}. Choose a name without quotes or line breaks.")
+    return path
 
 
 def check_apart(path: Path, files: ModelFiles) -> None:
@@ -36,7 +51,7 @@ def folder_is_done(path: Path, stamp: str, forced: bool) -> bool:
         return True
     if added := present - set(record["files"]):
         raise InputError(f"{path} also holds {min(added)}, which would be lost. Move that, or choose another path.")
-    Run(path, {}, forced)._check_no_dependents()
+    check_no_dependents(path)
     return False
 
 

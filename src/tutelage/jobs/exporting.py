@@ -1,6 +1,5 @@
 """`export` and `push_to_hub`."""
 
-import os
 import shutil
 from collections.abc import Callable
 from functools import cached_property
@@ -11,7 +10,7 @@ from typing import Any
 from tutelage.errors import InputError
 from tutelage.export.architectures import architecture_of, context_of
 from tutelage.export.card import card, public_lineage, trained_system
-from tutelage.export.destinations import check_apart, file_is_done, folder_is_done, stamp_of
+from tutelage.export.destinations import check_apart, checked_path, file_is_done, folder_is_done, stamp_of
 from tutelage.export.gguf_file import write_gguf
 from tutelage.export.hub import Repository
 from tutelage.export.modelfile import modelfile, ollama_difference
@@ -30,21 +29,13 @@ _CARD = "README.md"
 
 
 def export(open_model: Callable[[], OpenModel], name: str, path: Any, options: ExportOptions) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise InputError(f"An export needs a path, not {path!r:.60}.")
-    path = Path(path).expanduser().resolve()
-    is_file = path.suffix.lower() == ".gguf"
-    if options.format == "hf" and (options.quantization or is_file):
-        cause = "A path ending in .gguf" if is_file else "quantization"
-        raise InputError(f"{cause} is for gguf, but the format is hf. Set format to gguf.")
-    if is_file and ('"' in path.name or not path.name.isprintable()):
-        raise InputError(f"A Modelfile cannot refer to {path.name!r}. Choose a name without quotes or line breaks.")
+    path = checked_path(path, options)
     job = _Export(open_model(), name, options)
     check_apart(path, job.model.files)
     if Path.cwd().is_relative_to(path):
         raise InputError(f"{path} holds the working folder, which cannot be replaced. Choose a folder inside it.")
     with holding(path):
-        is_new = job.into_file(path) if is_file else job.into_folder(path)
+        is_new = job.into_file(path) if path.suffix.lower() == ".gguf" else job.into_folder(path)
     say(f"Wrote {path}." if is_new else f"{path} already holds this export.")
     return path
 

@@ -108,11 +108,12 @@ class Context:
         """Named from its identity, a result stays beside those of other settings, and is found again."""
         return f"{self.name}-{self.step.name}-{{id}}" if given is None else given
 
-    @contextmanager
-    def writing_to(self, path: Path) -> Iterator[bool]:
-        """Yields whether this recipe has written `path` before, and so may replace it."""
+    def claim(self, path: Path, is_forced: bool = False) -> None:
+        """After this the step may replace `path`. One that is there must be this recipe's own."""
         place = str(path.expanduser().absolute())
         written = read_json(self._written)["written"] if self._written.exists() else []
-        yield place in written
-        if place not in written and not self.is_checking:
-            write_json(self._written, {"written": [*written, place]})
+        if place not in written:
+            if path.exists() and not is_forced and (path.is_file() or any(path.iterdir())):
+                raise InputError(f"{path} exists, and this recipe did not write it. Move it, or choose another name.")
+            if not self.is_checking:
+                write_json(self._written, {"written": [*written, place]})

@@ -8,6 +8,7 @@ from typing import Any, get_args
 from tutelage import grades
 from tutelage.data import Data, check_writable, write_rows
 from tutelage.errors import InputError
+from tutelage.export.destinations import checked_path
 from tutelage.files import check_name, output_root
 from tutelage.model import Model
 from tutelage.options import (
@@ -146,19 +147,17 @@ def _check_benchmark(task: Any, data: Any, options: BenchmarkOptions) -> None:
 def _export(context: Context) -> Any:
     own, given, setup = context.fields(["model", "path"], [], ExportOptions, ModelOptions)
     options, model = ExportOptions.checked(given), context.model(own["model"], setup, _WRITER, _JUDGE)
-    with context.writing_to(path := _path(own["path"])) as is_own:
-        if context.is_checking:
-            return ToCome("a file")
-        return model.export(path, **given | {"forced_rewrite": is_own or options.forced_rewrite})
+    context.claim(path := checked_path(own["path"], options), options.forced_rewrite)
+    return ToCome("a file") if context.is_checking else model.export(path, **given | {"forced_rewrite": True})
 
 
 def _save(context: Context) -> Any:
     (own,) = context.fields(["model", "name"], ["forced_rewrite"])
     model, name = context.model(own["model"], {}, _WRITER, _JUDGE), check_name(str(own["name"]))
-    with context.writing_to(places().model_save_path / name) as is_own:
-        if context.is_checking:
-            return model if isinstance(model, ToCome) else ToCome(_JUDGE if model._files.is_classifier else _WRITER)
-        return model.save_permanent(name, is_own or own.get("forced_rewrite") is True)
+    context.claim(places().model_save_path / name, own.get("forced_rewrite") is True)
+    if context.is_checking:
+        return model if isinstance(model, ToCome) else ToCome(_JUDGE if model._files.is_classifier else _WRITER)
+    return model.save_permanent(name, forced_rewrite=True)
 
 
 def _report(context: Context) -> Any:
@@ -199,11 +198,9 @@ def _rows(context: Context, given: Any) -> Any:
 def _write_rows(context: Context, output: Any, rows: Callable[[], Any]) -> None:
     if output is not None:
         check_writable(path := _path(output))
-        with context.writing_to(path) as is_own:
-            if path.exists() and not is_own:
-                raise InputError(f"{path} exists, and this recipe did not write it. Choose another output, or move it.")
-            if not context.is_checking:
-                write_rows(rows(), path)
+        context.claim(path)
+        if not context.is_checking:
+            write_rows(rows(), path)
 
 
 def _function(given: str) -> Any:

@@ -9,7 +9,7 @@ from tutelage.store.scores import paths_of, read
 def lineage(files: ModelFiles) -> list[dict[str, Any]]:
     """The runs that made the model, the earliest first. Empty for one that was not trained here."""
     manifest = files.manifest
-    return [*manifest.get("ancestors", ()), run_of(manifest)] if "stage" in manifest else []
+    return [*manifest.get("ancestors", ()), *([run_of(manifest)] if "stage" in manifest else [])]
 
 
 def run_of(manifest: dict[str, Any]) -> dict[str, Any]:

@@ -78,4 +78,5 @@ def _done(context: Context, step: Step) -> Any:
 def _field_at_fault(step: Step, message: str) -> str | None:
     """Messages begin with the option that they are about, or quote it or its value."""
     said = {message.partition(" ")[0].partition("=")[0], *re.findall(r"'([^']+)'", message)[:1]}
-    return next((field for field, value in step.values.items() if field in said or str(value) in said), None)
+    fields = {field: value for field, value in step.values.items() if field != "do"}
+    return next((field for field, value in fields.items() if field in said or str(value) in said), None)

@@ -58,8 +58,7 @@ def typed_settings(assignments: Sequence[str]) -> dict[str, Any]:
         name, is_given, text = assignment.partition("=")
         if not is_given:
             raise InputError(f"--set takes NAME=VALUE, not {assignment!r}.")
-        is_yaml = re.fullmatch(r"true|false|null|-?(0|[1-9]\d*)?\.?\d*(e[-+]?\d+)?|\[.*\]|\{.*:.*\}", text)
-        is_yaml = is_yaml if any(map(str.isalnum, text)) else None
+        is_yaml = re.fullmatch(r"true|false|null|-?(0|[1-9]\d*)(\.\d+)?(e[-+]?\d+)?|\[.*\]|\{.*:.*\}", text)
         settings[name] = _plain(_parsed(text, f"--set {name}"), name, count()) if is_yaml else text
     return settings
 

@@ -175,9 +175,15 @@ def test_a_source_is_never_overwritten():
 
 
 @pytest.mark.parametrize(
-    ("path", "message"), [("rows.xlsx", "End its name"), (".", "is a folder"), ("file/rows.csv", "is a file")]
+    ("path", "message"), [("rows.xls", "End its name"), (".", "is a folder"), ("file/rows.csv", "is a file")]
 )
 def test_unwritable_paths(path, message):
     Path("file").touch()
     with pytest.raises(InputError, match=message):
         check_writable(path)
+
+
+def test_fingerprints_stay_as_stored_runs_have_them():
+    assert (
+        Data([{"prompt": "é", "response": 4, "tags": [1.5, None]}]).fingerprint() == "009206891caf6c12e93dc4de829f73ec"
+    )

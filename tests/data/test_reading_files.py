@@ -1,8 +1,10 @@
 import csv
+import gzip
 import json
 import pickle
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pandas as pd
@@ -120,12 +122,58 @@ def test_parquet_from_pandas():
         ("a.json", '[{"a": 1},\n]', "a.json is not valid JSON: trailing comma at line 2"),
         ("a.json", '[{"a": 1}, 2]', "a.json, row 2: a row must have named fields"),
         ("a.parquet", "PAR1", "not a whole Parquet file"),
-        ("a.xlsx", "x", "Save it as one of .csv"),
+        ("a.docx", "x", "Save it as one of .csv"),
+        ("a.xlsx", "x", "cannot be read as a workbook"),
+        ("a.zip", "x", "Could not unpack"),
+        ("a.pkl", "x", "can run any code.*load it yourself"),
+        ("a.pkl.gz", "x", "can run any code"),
     ],
 )
 def test_broken_files_name_the_place_and_the_cure(name, content, message):
     with pytest.raises(InputError, match=message):
         Data(written(name, content))
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "gb18030"])
+def test_other_encodings_are_named_and_never_guessed(encoding):
+    written("rows.csv.gz", gzip.compress(CLEAN.encode(encoding)))
+    with pytest.raises(InputError, match=r"not UTF-8.*encoding="):
+        Data(written("rows.csv", CLEAN.encode(encoding)))
+    assert pairs(Data("rows.csv", encoding=encoding)) == pairs(Data("rows.csv.gz", encoding=encoding)) == PAIRS
+    corpus = Data(written("book.txt", "café\n".encode(encoding)), encoding=encoding).corpus()
+    assert [piece.text for piece in corpus] == ["café\n"]
+
+
+def test_an_encoding_that_cannot_be_used_is_an_error():
+    Data(written("rows.csv", CLEAN)).save("rows.parquet")
+    for source, encoding, message in [
+        ("rows.csv", "ansi-ish", "unknown"),
+        ("rows.csv", "zip", "unknown"),
+        ("rows.csv", "ascii", "not ascii text"),
+        ("rows.parquet", "cp1252", "needs none"),
+        (ROWS, "cp1252", "needs none"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            Data(source, encoding=encoding)
+
+
+def test_a_zip_file_reads_as_what_it_holds():
+    with zipfile.ZipFile("rows.zip", "w") as archive:
+        archive.writestr("train.csv", CLEAN)
+    assert pairs(Data("rows.zip").part("test")) == PAIRS
+    with zipfile.ZipFile("rows.zip", "a") as archive:
+        archive.writestr("test.csv", "question,answer\nq,a\n")
+    assert [talk.where for talk in Data("rows.zip").part("test").prompts()] == ["rows.zip/test.csv, line 2"]
+
+
+@pytest.mark.parametrize("block", [1, 2, 7])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_blocks_may_end_anywhere(monkeypatch, block, end):
+    for module in ("lines", "tables"):
+        monkeypatch.setattr(f"tutelage.data.{module}.BLOCK_BYTES", block)
+    data = Data(written("rows.csv", "\ufeff" + (CLEAN + "\n").replace("\n", end)))
+    assert (pairs(data), data.where(2)) == (PAIRS, "rows.csv, line 5")
+    assert pairs(data.transform(dict)) == PAIRS
 
 
 def test_places_survive_slicing_and_shuffling():

@@ -3,6 +3,7 @@
 from tutelage.data.corpus import Corpus, Piece
 from tutelage.data.data import Data, DataSource, as_data, open_named, save_named
 from tutelage.data.examples import Conversation
+from tutelage.data.saved import names as saved_names
 from tutelage.data.saved import saved_identity
 from tutelage.data.writers import check_writable, write_rows
 
@@ -17,5 +18,6 @@ __all__ = [
     "open_named",
     "save_named",
     "saved_identity",
+    "saved_names",
     "write_rows",
 ]

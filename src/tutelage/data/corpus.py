@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import xxhash
 
+from tutelage.data import limits
 from tutelage.data.lines import not_utf8
 from tutelage.data.names import unpacking
 from tutelage.data.stored import Files
@@ -104,10 +105,12 @@ class Corpus:
 def _blocks(path: Path, name: str) -> Iterator[str]:
     with unpacking(path, name) as file:
         text, lines = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape"), 1
+        size, stored_size = 0, path.stat().st_size
         while block := text.read(PIECE):
             try:
-                block.encode()
+                size += len(block.encode())
             except UnicodeEncodeError as error:
                 raise not_utf8(name, lines + block.count("\n", 0, error.start)) from None
+            limits.check_unpacked(size, stored_size, name)
             lines += block.count("\n")
             yield block

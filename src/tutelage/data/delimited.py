@@ -2,17 +2,19 @@
 
 import csv
 import re
-from collections import Counter
+from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import compress, count, islice
+from itertools import chain, islice, repeat
 from pathlib import Path
+from typing import Any
 
+from tutelage.data import limits
+from tutelage.data.headers import SAMPLE_ROWS, column_names, filled, first_unnamed, header_position
 from tutelage.data.lines import IndexedFile, Lines
 from tutelage.data.tables import Row
 from tutelage.errors import InputError
 
-SAMPLE_LINES = 200
 _FORMULA = re.compile(r"'*(?![+-][\d.]+\Z)[=+\-@\t\r]")
 
 
@@ -33,29 +35,13 @@ class _Header:
     agreement: float  # the share of the rows below that are as wide
 
 
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
 def _find_header(sample: list[str], delimiter: str) -> _Header:
-    """The first row that is no title and no block of export details."""
     records = list(csv.reader(sample, delimiter=delimiter, skipinitialspace=True))
-    if len(sample) == SAMPLE_LINES and len(records) > 1:
+    if len(sample) == SAMPLE_ROWS and len(records) > 1:
         records.pop()  # the sample may end inside it
-    widths = Counter(len(cells) for cells in records if _filled(cells))
-    width = max(widths, key=lambda width: (widths[width], width), default=0)
-    full = max((_filled(cells) for cells in records if len(cells) == width), default=0)
-    # The first cell does not count, since pandas leaves its index column unnamed.
-    is_full = (_filled(cells) and _filled(cells[1:]) >= full - 1 for cells in records)
-    first_full = next(compress(count(), is_full), 0)
-    position = max((index + 1 for index in range(first_full) if not _filled(records[index])), default=0)
-    # A lone word is the header of a single column, whose cells may well hold commas.
-    while position < first_full and _filled(cells := records[position]) == 1 and cells[0].strip():
-        if len(cells) == 1 and cells[0].strip().isidentifier():
-            break
-        position += 1
+    position = header_position(records)
     header = records[position] if records else []
-    below = [len(cells) == len(header) for cells in records[position + 1 :] if _filled(cells)]
+    below = [len(cells) == len(header) for cells in records[position + 1 :] if filled(cells)]
     return _Header(delimiter, header, position, sum(below) / len(below) if below else float(position == 0))
 
 
@@ -69,51 +55,52 @@ class DelimitedFile(IndexedFile):
     def __init__(self, path: Path, name: str) -> None:
         super().__init__(path, name)
         csv.field_size_limit(2**31 - 1)
-        sample = list(islice(Lines(path, name), SAMPLE_LINES))
+        sample = list(islice(Lines(path, name), SAMPLE_ROWS))
         if sample and re.fullmatch(r"sep=.\s*", sample[0]):  # Excel's hint, which the search below makes needless
             sample[0] = "\n"
         header = _choose_header(sample, "\t" if path.suffix.lower() == ".tsv" else ",")
         header_line = sample[header.position] if sample else ""
         self._delimiter = header.delimiter
         # Spaces that open a cell are content, unless the header shows them to be the file's style.
-        self._skip_spaces = header_line.count(f"{header.delimiter} ") >= max(1, _filled(header.cells) - 1)
+        self._skip_spaces = header_line.count(f"{header.delimiter} ") >= max(1, filled(header.cells) - 1)
         lines = Lines(path, name)
         # Only a file in the form that `write_rows` gives has its apostrophes removed: elsewhere they are content.
         quoted_header = header.delimiter.join('"' + cell.replace('"', '""') + '"' for cell in header.cells)
         self._is_protected = lines.has_byte_order_mark and sample[:1] == [f"{quoted_header}\r\n"]
-        self._names = self._column_names(header)
+        cells = map(_unprotect, header.cells) if self._is_protected else header.cells
+        self._names = column_names(cells, f"{name}, line {header.position + 1}")
         self.columns = [column for column in self._names if column]
         self._index(lines, header)
-
-    def _column_names(self, header: _Header) -> list[str]:
-        names = [(_unprotect(cell) if self._is_protected else cell).strip() for cell in header.cells]
-        while names and not names[-1]:
-            names.pop()
-        if names and not names[0]:
-            names[0] = "Unnamed: 0"  # the index that pandas and R write, under the name that pandas gives it
-        if repeated := [column for column, uses in Counter(names).items() if column and uses > 1]:
-            raise InputError(
-                f"{self._name}, line {header.position + 1}: two columns are named {repeated[0]!r}. The header must "
-                "be one row that gives each column its own name."
-            )
-        return names
 
     def _parse(self, texts: Iterable[str]) -> Iterator[list[str]]:
         return csv.reader(texts, delimiter=self._delimiter, skipinitialspace=self._skip_spaces, strict=True)
 
     def _index(self, lines: Lines, header: _Header) -> None:
         width, has_gaps = len(self._names), "" in self._names
-        start, line_number = lines.end, 1
+        bounds, done = array("q"), 0  # the byte at which each line begins, and how many lines have been parsed
+
+        def blocks() -> Iterator[list[str]]:
+            for number, starts, texts in lines.blocks():
+                bounds[number - 1 :] = array("q", starts)
+                if starts[0] - bounds[done] > limits.ROW_BYTES:  # a cell of many lines that is still open
+                    raise limits.too_large(f"{self._name}, line {done + 1}")
+                yield texts
+
+        records: Any = self._parse(chain.from_iterable(blocks()))
         try:
-            for position, cells in enumerate(self._parse(lines)):
-                if position > header.position and "".join(cells).strip():
-                    self._add_row(start, lines.end, line_number)
+            for _ in islice(records, header.position + 1):
+                done = records.line_num
+            for cells in records:
+                first, done = done, records.line_num
+                if any(map(str.strip, cells)):
+                    self._starts.append(bounds[first])
+                    self._ends.append(bounds[done])
+                    self._line_numbers.append(first + 1)
                     if len(cells) != width or has_gaps:
                         self._check_width(cells, header)
-                start, line_number = lines.end, lines.number + 1
         except csv.Error as error:
             raise InputError(
-                f"{self._name}, line {line_number}: a quotation mark in this row is not closed, or text follows the "
+                f"{self._name}, line {done + 1}: a quotation mark in this row is not closed, or text follows the "
                 f'closing one ({error}). Put the whole cell in quotes, and write each " inside it as "".'
             ) from None
 
@@ -124,18 +111,18 @@ class DelimitedFile(IndexedFile):
                 f"{self.where(-1)}: the row that begins {cells[0]!r:.40} has {len(cells)} of the {len(self._names)} "
                 f"cells that {named} names. Complete or delete it. A cell with a line break needs quotes around it."
             )
-        for index, cell in enumerate(cells):
-            if cell.strip() and (index >= len(self._names) or not self._names[index]):
-                raise InputError(
-                    f"{self.where(-1)}: cell {index + 1} ({cell!r:.40}) has no name in {named}. Put quotes around "
-                    f"cells that contain {self._delimiter!r}, or make the header one row that names every column."
-                )
+        if (index := first_unnamed(cells, self._names)) is not None:
+            raise InputError(
+                f"{self.where(-1)}: cell {index + 1} ({cells[index]!r:.40}) has no name in {named}. Put quotes around "
+                f"cells that contain {self._delimiter!r}, or make the header one row that names every column."
+            )
 
     def read(self, indices: Iterable[int]) -> Iterator[Row]:
-        texts: Iterable[str] = map(bytes.decode, self._records(indices))
-        if not self._is_protected:  # line breaks inside cells follow the system that saved the file
-            texts = (text.replace("\r\n", "\n").replace("\r", "\n") for text in texts)
-        for cells in self._parse(texts):
-            row = dict(zip(self._names, map(_unprotect, cells) if self._is_protected else cells, strict=False))
-            row.pop("", None)
-            yield row
+        texts = map(bytes.decode, self._records(indices))
+        records: Iterator[Iterable[str]]
+        if self._is_protected:
+            records = (map(_unprotect, cells) for cells in self._parse(texts))
+        else:  # line breaks inside cells follow the system that saved the file
+            records = self._parse(text.rstrip("\r\n").replace("\r\n", "\n").replace("\r", "\n") for text in texts)
+        rows: Iterator[Row] = map(dict, map(zip, repeat(self._names), records))
+        return ({name: row[name] for name in self.columns} for row in rows) if "" in self._names else rows

@@ -1,10 +1,7 @@
 """One row in normal form: `text`, or `messages` with any `tools` and the fields of a preference."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
-
-import xxhash
 
 from tutelage.data.layout import PREDICT, PREDICT_CALLS, Layout
 from tutelage.data.messages import TEXT_ONLY, Message, messages_in, read_messages, read_tools
@@ -33,7 +30,8 @@ class Conversation:
 def read_example(layout: Layout, row: Row) -> Example:
     """The row as it stands: its answer may be empty or missing."""
     parts = layout.parts
-    _refuse_dropped_values(layout, row)
+    if layout.media or layout.contexts:
+        _refuse_dropped_values(layout, row)
     if "text" in parts:
         return {"text": _text(layout, "text", parts["text"].value(row))}
     messages = _prompt(layout, row) if "prompt" in parts else []
@@ -120,12 +118,33 @@ def read_preference(layout: Layout, row: Row) -> Example:
 
 
 def prompt_key(layout: Layout | None, row: Row) -> int:
-    """Equal for rows with equal prompts. Where the prompt cannot be read yet, the whole row stands for it."""
-    prompt: Any = row
+    """Equal, in one process, for rows with equal prompts. Where the prompt cannot be read, the row stands for it."""
     if layout:
-        with suppress(RowError):
-            prompt = read_example(layout, row) if layout.shape == "text" else read_prompt(layout, row)["messages"]
-    return xxhash.xxh3_64_intdigest(to_canonical_json(prompt).encode())
+        try:
+            return measure(read_example(layout, row))[0]
+        except RowError:
+            pass
+    return hash(to_canonical_json(row))
+
+
+def measure(example: Example) -> tuple[int, int, int, int]:
+    """Hashes of the prompt and of the whole example, then the lengths of the prompt and of its final answer."""
+    if "text" in example:
+        return (key := hash(example["text"])), key, len(example["text"]), 0
+    key = prompt = length = answer_length = 0
+    for message in example["messages"]:
+        role, content = message["role"], message["content"]
+        prompt, answer_length = key, len(content)
+        key = hash((key, role, content) if len(message) == 2 else (key, to_canonical_json(message)))
+        length += answer_length
+    whole = key if len(example) == 1 else hash((key, to_canonical_json(example | {"messages": None})))
+    if "chosen" in example:
+        return key, whole, length, len(example["chosen"][-1]["content"])
+    if "ranking" in example:
+        return key, whole, length, len(example["responses"][example["ranking"][0]])
+    if role == "assistant":
+        return prompt or key, whole, length - answer_length, answer_length
+    return key, whole, length, 0
 
 
 def _refuse_dropped_values(layout: Layout, row: Row) -> None:
@@ -202,9 +221,9 @@ def _prompt(layout: Layout, row: Row) -> list[Message]:
 
 
 def _answer(layout: Layout, role: str, value: Any) -> list[Message]:
-    is_sampled = role == "response" and layout.distills  # what a model wrote is text, however it looks
-    found = None if is_sampled else messages_in(value)
-    return found or [{"role": "assistant", "content": _text(layout, role, value)}]
+    is_sampled = role in layout.mapped and role == "response" and layout.distills
+    found = None if is_sampled else messages_in(value)  # what a model wrote is text, however it looks
+    return found or [{"role": "assistant", "content": value if type(value) is str else _text(layout, role, value)}]
 
 
 def _add_response(layout: Layout, row: Row, messages: list[Message]) -> None:
@@ -213,7 +232,7 @@ def _add_response(layout: Layout, row: Row, messages: list[Message]) -> None:
             return
         messages.pop()
     answer = _answer(layout, "response", layout.parts["response"].value(row))
-    if layout.distills and (calls := _predicted_calls(row)):
+    if layout.mapped and layout.distills and (calls := _predicted_calls(row)):
         answer = read_messages([answer[0] | {"tool_calls": calls}])
     if answer[0]["role"] != "assistant":  # a whole chat, which repeats the prompt
         messages.clear()
@@ -231,12 +250,12 @@ def _add_history(value: Any, messages: list[Message]) -> None:
                 {"role": "user", "content": as_text(turn[0])},
                 {"role": "assistant", "content": as_text(turn[1])},
             ]
-    start = int(messages[0]["role"] == "system")
+    start = int(bool(messages) and messages[0]["role"] == "system")
     messages[start:start] = earlier
 
 
 def _add_system(system: str, messages: list[Message], replace: bool) -> None:
-    if messages[0]["role"] != "system":
+    if not messages or messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
     elif replace:
         messages[0]["content"] = system

@@ -16,6 +16,8 @@ DataType = Literal["pretrain", "sft", "preference", "prompts"]
 
 PREDICT = "predict"
 PREDICT_CALLS = "predict_tool_calls"
+# What inference adds to a row.
+SAMPLED = (PREDICT, PREDICT_CALLS, "predict_reasoning", "predict_logprobs", "predict_error", "finish_reason", "logprob")
 _CHATS = ("messages", "conversations", "conversation")
 _ANSWERS_BY_PROMPT = {
     "instruction": ("output",),
@@ -23,7 +25,8 @@ _ANSWERS_BY_PROMPT = {
     "question": ("answer",),
     "problem": ("solution",),
 }
-_ANSWERS = [answer for answers in _ANSWERS_BY_PROMPT.values() for answer in answers]
+ANSWERS = [answer for answers in _ANSWERS_BY_PROMPT.values() for answer in answers]
+USUAL_NAMES = frozenset({*_ANSWERS_BY_PROMPT, *ANSWERS, "chosen", "rejected"})
 _CONTEXTS = ("context", "passage", "input")
 _MEDIA = re.compile(r"(image|audio|video)(s|_url|_path)?", re.IGNORECASE)
 
@@ -41,7 +44,7 @@ class Layout:
 
     @property
     def distills(self) -> bool:
-        return "response" in self.mapped and PREDICT in self.parts["response"].columns
+        return "response" in self.mapped and "response" in self.parts and PREDICT in self.parts["response"].columns
 
 
 def how_to_map(columns: Sequence[str]) -> str:
@@ -60,6 +63,10 @@ def work_out(columns: Sequence[str], fields: dict[str, str], declared: DataType 
     parts = {role: templates.parse(role, source, columns) for role, source in fields.items()}
     layout = Layout(parts=parts, mapped=frozenset(fields))
     _RoleFinder(layout, columns, declared, sample).complete()
+    if "input" in fields and layout.shape == "chat":
+        raise InputError("input= adds to a prompt that is text, and these prompts are chats. Leave it out.")
+    if "label" in fields and layout.shape != "labelled":
+        raise InputError("label= marks one answer as good or bad, and these rows do not read so. Leave it out.")
     if declared == "prompts" and layout.data_type != "pretrain":
         layout.data_type = declared
     elif declared == "sft" and layout.data_type == "prompts":
@@ -127,6 +134,8 @@ class _RoleFinder:
     def find_prompt(self) -> None:
         if not self.take("prompt", *_CHATS):
             self.take_only("prompt", *_ANSWERS_BY_PROMPT)
+        if "prompt" not in self.parts and self.input_stands_alone() and self.take("input", "input"):
+            self.parts["prompt"] = self.parts.pop("input")
         if self.prompt_name() == "instruction" and "prompt" not in self.layout.mapped:
             self.take("input", "input")
         # Under a mapping, a column called "conversation" may as well be a transcript to summarize.
@@ -136,6 +145,17 @@ class _RoleFinder:
             is_chat = self.prompt_name() in _CHATS
         if is_chat:
             self.layout.shape = "chat"
+
+    def input_stands_alone(self) -> bool:
+        """Alpaca's rows may lack `instruction`. Beside an unknown column, `input` may as well be that one's context."""
+        if self.present("text", "content", "chosen"):
+            return False
+        known = self.present("input", "output", "system", "id", *SAMPLED)
+        return (
+            bool(self.parts.keys() & {"input", "history"})
+            or bool(self.present("history"))
+            or len(known) == len(self.free())
+        )
 
     def find_answers(self) -> None:
         layout, parts = self.layout, self.parts
@@ -161,7 +181,7 @@ class _RoleFinder:
         if self.layout.shape == "chat" and self.chats_end_in_answers():
             return "response" in self.parts
         usual = _ANSWERS_BY_PROMPT.get(self.prompt_name(), ())
-        return self.take_only("response", *usual) or self.take_only("response", *_ANSWERS)
+        return self.take_only("response", *usual) or self.take_only("response", *ANSWERS)
 
     def find_label(self) -> bool:
         labels = [row.get(column) for column in self.present("label") for row in self.sample]
@@ -178,7 +198,10 @@ class _RoleFinder:
         return any(chat and chat[-1]["role"] == "assistant" for chat in chats)
 
     def outputs_are_pairs(self) -> bool:
-        if "response" in self.layout.mapped or str(self.parts.get("response")).casefold() != "'output'":
+        if "response" in self.layout.mapped:
+            if self.declared != "preference" or self.layout.distills or self.present("label", "kto_tag"):
+                return False
+        elif str(self.parts.get("response")).casefold() != "'output'":
             return False
         return all(isinstance(value, list) and not _safely(messages_in, value) for value in self.values("response")[:1])
 
@@ -189,7 +212,7 @@ class _RoleFinder:
 
     def refuse_leak(self) -> None:
         shown = {column for role in ("prompt", "system") if role in self.parts for column in self.parts[role].columns}
-        usual = {column for name in _ANSWERS if (column := find_column(name, self.columns))}
+        usual = {column for name in ANSWERS if (column := find_column(name, self.columns))}
         answers = [set(self.parts[role].columns) for role in ("response", "chosen", "rejected") if role in self.parts]
         leaked = [column for answer in answers if answer <= shown for column in answer]
         if not self.layout.mapped & {"response", "chosen"}:

@@ -3,17 +3,22 @@
 import codecs
 from array import array
 from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain, compress, count
+from operator import not_
 from pathlib import Path
 
 from pydantic_core import from_json
 
-from tutelage.data.tables import Line, Row, Table, not_a_row
+from tutelage.data import limits
+from tutelage.data.tables import BLOCK_BYTES, Line, Row, Table, not_a_row, runs
 from tutelage.errors import InputError
 
 
 def not_utf8(name: str, line: int) -> InputError:
     return InputError(
-        f"{name}, line {line}: this is not UTF-8 text. Save the file again as UTF-8 (in a spreadsheet, as 'CSV UTF-8')."
+        f"{name}, line {line}: this is not UTF-8 text. Save the file again as UTF-8 (in a spreadsheet, as 'CSV "
+        "UTF-8'), or name its encoding with encoding= (--encoding in a command): 'cp1252' for Western Windows, "
+        "'utf-16' for what Windows calls Unicode."
     )
 
 
@@ -31,25 +36,37 @@ def version_of(path: Path) -> tuple[int, int] | None:
 
 
 class Lines:
-    """A UTF-8 file's lines, with the number of the latest one and the byte at which it ends."""
+    """A UTF-8 file's lines, with their ends."""
 
-    def __init__(self, path: Path, name: str) -> None:
-        self._path, self._name = path, name
+    def __init__(self, path: Path, name: str, *, are_limited: bool = True) -> None:
+        self._path, self._name, self._are_limited = path, name, are_limited
         with path.open("rb") as file:
             self.has_byte_order_mark = file.read(3) == codecs.BOM_UTF8
-        self.number = 0
-        self.end = 3 if self.has_byte_order_mark else 0
 
     def __iter__(self) -> Iterator[str]:
-        # Bad bytes pass the decoder, which reads ahead, and fail on being measured, where their line is known.
-        with self._path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-            for line in file:
-                self.number += 1
+        return chain.from_iterable(texts for _, _, texts in self.blocks())
+
+    def blocks(self) -> Iterator[tuple[int, list[int], list[str]]]:
+        """The number of a block's first line, the bytes at which its lines begin and the last ends, and the lines."""
+        number, position, held = 1, 3 * self.has_byte_order_mark, b""
+        with self._path.open("rb") as file:
+            file.seek(position)
+            while True:
+                room = max(BLOCK_BYTES, len(held))
+                block = file.read(min(room, limits.ROW_BYTES + 1 - len(held)) if self._are_limited else room)
+                lines = (held + block).splitlines(keepends=True)
+                if self._are_limited and lines and len(lines[0]) > limits.ROW_BYTES:
+                    raise limits.too_large(f"{self._name}, line {number}")
+                held = lines.pop() if block else b""  # it may go on in the next block
+                bounds = list(accumulate(map(len, lines), initial=position))
                 try:
-                    self.end += len(line.encode())
-                except UnicodeEncodeError:
-                    raise not_utf8(self._name, self.number) from None
-                yield line
+                    texts = list(map(bytes.decode, lines))
+                except UnicodeDecodeError as error:
+                    raise not_utf8(self._name, number + lines.index(error.object)) from None
+                yield number, bounds, texts
+                if not block:
+                    return
+                number, position = number + len(lines), bounds[-1]
 
 
 class IndexedFile(Table):
@@ -64,39 +81,34 @@ class IndexedFile(Table):
     def where(self, index: int) -> str:
         return f"{self._name}, line {self._line_numbers[index]}"
 
-    def _add_row(self, start: int, end: int, line_number: int) -> None:
-        self._starts.append(start)
-        self._ends.append(end)
-        self._line_numbers.append(line_number)
-
-    def _index_each_line(self) -> Iterator[str]:
-        """Make a row of every line that is not blank, and yield it."""
-        lines = Lines(self.paths[0], self._name)
-        start = lines.end
-        for line in lines:
-            if not line.isspace():
-                self._add_row(start, lines.end, lines.number)
-                yield line
-            start = lines.end
+    def _index_each_line(self, lines: Lines) -> Iterator[list[str]]:
+        """Make a row of every line that is not blank, and yield them in blocks."""
+        for number, bounds, texts in lines.blocks():
+            are_rows = list(map(not_, map(str.isspace, texts)))
+            self._starts.extend(compress(bounds, are_rows))
+            self._ends.extend(compress(bounds[1:], are_rows))
+            self._line_numbers.extend(compress(count(number), are_rows))
+            yield list(compress(texts, are_rows))
 
     def _records(self, indices: Iterable[int]) -> Iterator[bytes]:
         if version_of(self.paths[0]) != self._version:
             raise changed_error(self._name)
-        starts, ends, position = self._starts, self._ends, 0
+        starts, ends = self._starts, self._ends
         with self.paths[0].open("rb") as file:
-            for index in indices:
-                start = starts[index]
-                if start != position:
-                    file.seek(start)
-                position = ends[index]
-                yield file.read(position - start)
+            for first, end in runs(indices, starts):
+                file.seek(start := starts[first])
+                block = file.read(ends[end - 1] - start)
+                if end - first == 1:
+                    yield block
+                else:
+                    yield from [block[starts[index] - start : ends[index] - start] for index in range(first, end)]
 
 
 class TextFile(IndexedFile):
     def __init__(self, path: Path, name: str) -> None:
         super().__init__(path, name)
         self.columns = ["text"]
-        for _ in self._index_each_line():
+        for _ in self._index_each_line(Lines(path, name, are_limited=False)):  # a whole corpus may be one line
             pass
 
     def read(self, indices: Iterable[int]) -> Iterator[Row]:
@@ -110,19 +122,26 @@ class JsonLinesFile(IndexedFile):
     def __init__(self, path: Path, name: str) -> None:
         super().__init__(path, name)
         columns: Row = {}
-        for line in self._index_each_line():
-            try:
-                row = from_json(line, cache_strings="keys")
-            except ValueError as error:
-                reason = str(error).replace("at line 1 column", "at column").partition(" at line")[0]
-                raise InputError(
-                    f"{self.where(-1)}: {line.strip()[:60]!r} is not valid JSON ({reason}). Each line must be one "
-                    "whole JSON object, with no comma after it. Repair or delete the line."
-                ) from None
-            if not isinstance(row, dict):
-                raise not_a_row(row, self.where(-1))
-            columns.update(row)
+        for lines in self._index_each_line(Lines(path, name)):
+            for index, line in enumerate(lines, -len(lines)):
+                try:
+                    row = from_json(line, cache_strings="keys")
+                except ValueError as error:
+                    check_depth(error, self.where(index))
+                    reason = str(error).replace("at line 1 column", "at column").partition(" at line")[0]
+                    raise InputError(
+                        f"{self.where(index)}: {line.strip()[:60]!r} is not valid JSON ({reason}). Each line must be "
+                        "one whole JSON object, with no comma after it. Repair or delete the line."
+                    ) from None
+                if not isinstance(row, dict):
+                    raise not_a_row(row, self.where(index))
+                columns |= row
         self.columns = list(columns)
 
     def read(self, indices: Iterable[int]) -> Iterator[Row]:
         return (from_json(record, cache_strings="keys") for record in self._records(indices))
+
+
+def check_depth(json_error: ValueError, where: str) -> None:
+    if str(json_error).startswith("recursion limit"):
+        raise limits.too_deep(where) from None

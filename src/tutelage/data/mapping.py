@@ -2,6 +2,17 @@
 
 from tutelage.errors import InputError
 
+# The roles, by ProgressGym's keys for them.
+KEYS = {role: role for role in ("prompt", "response", "system", "history", "chosen", "rejected", "reasoning", "tools")}
+KEYS |= {"query": "input", "kto_tag": "label", "label": "label", "messages": "prompt"}
+USUAL_COLUMNS = {
+    "prompt": "instruction",
+    "text": "instruction",
+    "input": "input",
+    "response": "output",
+    "history": "history",
+}
+
 
 def given_fields(**fields: str | None) -> dict[str, str]:
     for role, source in fields.items():
@@ -15,6 +26,8 @@ def merge_fields(old: dict[str, str], new: dict[str, str]) -> dict[str, str]:
     if "text" in new:
         return new
     stale = {"text"} if new else set()
+    if "prompt" in new:
+        stale.add("input")
     if "response" in new:
         stale |= {"chosen", "rejected", "reasoning"}  # that reasoning led to the old answer
     if new.keys() & {"chosen", "rejected"}:

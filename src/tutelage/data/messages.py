@@ -21,7 +21,7 @@ TEXT_ONLY = "Tutelage reads only text, not images, audio or video"
 def messages_in(value: Any) -> list[Message] | None:
     """The messages in a field that may hold either text or messages; None if it holds none."""
     if isinstance(value, str):
-        if not _MESSAGES_AS_JSON.match(value):
+        if value[:1] not in "[{" or not _MESSAGES_AS_JSON.match(value):
             return None
         try:
             value = structured(value, "")
@@ -39,6 +39,10 @@ def read_messages(value: Any) -> list[Message]:
 
 
 def _message(item: Any, number: int) -> Message:
+    if type(item) is dict and len(item) == 2 and type(content := item.get("content")) is str:
+        role = item.get("role")
+        if role in ("user", "assistant", "system"):  # in normal form already, as most are
+            return {"role": role, "content": content}
     if isinstance(item, str) and item.startswith("{"):
         item = structured(item, f"message {number}")
     if not isinstance(item, dict) or not (speaker := item.get("role") or item.get("from")):

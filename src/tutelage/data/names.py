@@ -53,7 +53,11 @@ def split_of(file: Path) -> str | None:
     if news := _BILLION_WORD.fullmatch(stem):
         later, first = ("valid", "test") if news["held_out"] else ("train", None)
         return later if int(news["shard"]) else first
-    words = [*(folder.lower() for folder in file.parts[:-1]), *re.findall("[a-z]+", stem.lower())]
+    return split_named_in(stem, file.parts[:-1])
+
+
+def split_named_in(title: str, folders: tuple[str, ...] = ()) -> str:
+    words = [*map(str.lower, folders), *re.findall("[a-z]+", title.lower())]
     return next((word for word in words if word in _SPLIT_WORDS), NO_SPLIT)
 
 

@@ -1,18 +1,16 @@
 """Data saved under a name: its rows as JSON Lines, and beside them a manifest with the mapping."""
 
-import json
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from tutelage.data import library, manifests
 from tutelage.data.journal import journal_path
 from tutelage.data.tables import Row
 from tutelage.data.writers import write_json_lines
 from tutelage.errors import InputError
 from tutelage.files import atomic, check_name, output_root
-
-FORMAT_VERSION = 1
 
 
 def _folder() -> Path:
@@ -24,6 +22,11 @@ def rows_path(name: str) -> Path:
 
 
 def exists(name: str) -> bool:
+    """Anywhere that names are looked for."""
+    return is_in_output(name) or bool(library.copies_of(name))
+
+
+def is_in_output(name: str) -> bool:
     try:
         return rows_path(name).is_file()
     except InputError:
@@ -43,40 +46,25 @@ def refuse_unfinished(name: str) -> None:
 
 
 def names() -> list[str]:
-    return sorted(path.stem for path in _folder().glob("[!.]*.jsonl"))
-
-
-def manifest(name: str) -> dict[str, Any]:
-    """Empty for rows that were put in the folder by other means."""
-    path = manifest_path(name)
-    try:
-        content = json.loads(path.read_bytes())
-        is_newer = content["format_version"] > FORMAT_VERSION
-    except FileNotFoundError:
-        return {}
-    except (ValueError, KeyError, TypeError):
-        raise InputError(f"{path} is damaged. Delete it to read the rows without their saved mapping.") from None
-    if is_newer:
-        raise InputError(f"{name!r} was saved by a newer Tutelage. Upgrade, or open {rows_path(name)} by its path.")
-    return content
+    """Of all the data that `Data(name)` finds."""
+    return sorted({*(path.stem for path in _folder().glob("[!.]*.jsonl")), *library.names()})
 
 
 def manifest_path(name: str) -> Path:
-    return rows_path(name).with_suffix(".manifest")
+    return rows_path(name).with_suffix(manifests.SUFFIX)
 
 
 def saved_identity(name: str) -> dict[str, Any] | None:
     """What the data under `name` was made from: None if the name is free, empty if that was not recorded."""
-    return (manifest(name).get("identity") or {}) if rows_path(name).exists() else None
+    return (manifests.read(manifest_path(name)).get("identity") or {}) if rows_path(name).exists() else None
 
 
 def write(name: str, rows: Iterable[Row], fields: dict[str, str], identity: dict[str, Any] | None) -> None:
     path, remaining = rows_path(name), iter(rows)
     if (first := next(remaining, None)) is None:
         raise InputError(f"There are no rows to save as {name!r}.")
-    content = {"format_version": FORMAT_VERSION, "fields": fields, "identity": identity}
     with atomic(manifest_path(name)) as new_manifest:
-        new_manifest.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        manifests.write(new_manifest, fields=fields, identity=identity)
         with atomic(path) as new_rows:
             write_json_lines(chain([first], remaining), new_rows)
             # A crash between the two renames must not leave the old identity vouching for the new rows.

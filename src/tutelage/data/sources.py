@@ -1,27 +1,31 @@
 """From what the user named to tables: a file, a folder, saved data or a data set on the hub."""
 
+import filecmp
 import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from tutelage.data import saved
-from tutelage.data.folders import files_by_split, read_files, split_for
+from tutelage.data import library, manifests, saved
+from tutelage.data.archives import unzipped
+from tutelage.data.folders import files_by_split, read_files, some_names, split_for
 from tutelage.data.journal import journal_path
-from tutelage.data.names import COMPRESSIONS, NO_SPLIT, SPLIT_NAMES, stem_and_format
-from tutelage.data.readers import READERS, read_memory
-from tutelage.data.stored import Files
-from tutelage.data.tables import DatasetTable, Table
+from tutelage.data.names import COMPRESSIONS, NO_SPLIT, SPLIT_NAMES, split_named_in, stem_and_format
+from tutelage.data.readers import PICKLES, READERS, read_memory
+from tutelage.data.stored import Files, needs_no_encoding
+from tutelage.data.tables import Chain, DatasetTable, Table
+from tutelage.data.workbooks import WORKBOOKS, sheets_of
 from tutelage.errors import InputError, did_you_mean
 from tutelage.progress import say
 
 UNNAMED = "data"
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>.+))?")
-_FILE_SUFFIXES = {*READERS, *COMPRESSIONS, ".xlsx", ".xls", ".zip"}
+_FILE_SUFFIXES = {*READERS, *COMPRESSIONS, *PICKLES, ".zip"}
 
 
 @dataclass
@@ -32,20 +36,38 @@ class Source:
     splits: dict[str, Callable[[], Table]]
     fields: dict[str, str] = field(default_factory=dict)
     paths: list[Path] = field(default_factory=list)
+    path: Path | None = None  # the file or folder
+    data_type: Any = None  # the one that was declared when it was saved
+    sheets: dict[str, Callable[[], Table]] = field(default_factory=dict)  # of a workbook, which split= may name too
+    notice: str = ""  # about what is left out unless split= chooses
+
+    def open(self, split: str) -> Table:
+        return (self.sheets | self.splits)[split]()
 
     def choose(self, split: str | None) -> str:
         """The split that was asked for under any of its names; by default the training rows."""
+        if split is None and not self.splits:
+            raise InputError(
+                f"{self.name} has the sheets {', '.join(map(repr, self.sheets))}. Choose one with split= (--split in "
+                "a command), or name them train, valid and test."
+            )
         if split is None:
+            if self.notice:
+                say(self.notice)
             return split_for("train", self.splits) or next(iter(self.splits))
+        if split in self.sheets:
+            return split
         role = next((role for role, names in SPLIT_NAMES.items() if split in names), split)
         if chosen := split if split in self.splits else split_for(role, self.splits):
             return chosen
+        if self.sheets:
+            raise InputError(f"{self.name} has no sheet {split!r}. Its sheets are: {', '.join(self.sheets)}.")
         if NO_SPLIT in self.splits:
             raise InputError(f"{self.name} has no splits. Leave out split={split!r}, or divide it with Data.split().")
         raise InputError(f"{self.name} has no split {split!r}. Its splits are: {', '.join(self.splits)}.")
 
 
-def locate(named: Any, path: str | os.PathLike[str] | None, content: Any) -> tuple[str, Source]:
+def locate(named: Any, path: str | os.PathLike[str] | None, content: Any, encoding: str | None) -> tuple[str, Source]:
     """The name and the source that the arguments of `Data` stand for."""
     if isinstance(named, Source):
         return named.name, named
@@ -58,28 +80,36 @@ def locate(named: Any, path: str | os.PathLike[str] | None, content: Any) -> tup
     else:
         raise InputError(f"data_name must be a path, a name or rows, not {named!r:.60}.")
     if content is not None:
+        if encoding is not None:
+            raise needs_no_encoding(name)
         return name, Source(name, {NO_SPLIT: partial(read_memory, content, name)})
-    source = _find(name) if path is None else _at_path(Path(path).expanduser())
+    source = _find(name, encoding) if path is None else at_path(Path(path).expanduser(), encoding)
     source.name = name
     return name, source
 
 
-def _find(name: str) -> Source:
+def _find(name: str, encoding: str | None) -> Source:
     path = Path(name).expanduser()
     if not name.strip() or len(name.encode(errors="replace")) > 1024 or "\n" in name:
         raise InputError(f"{name!r:.60} is not a path or a name. Pass rows themselves as a list of dicts.")
     try:
-        is_there, is_saved = path.exists(), saved.exists(name)
+        is_there, is_saved = path.exists(), saved.is_in_output(name)
     except OSError as error:
         raise InputError(f"Could not read {name:.80}: {error.strerror}.") from error
     if is_there:
-        return _at_path(path)
+        return at_path(path, encoding)
     if is_saved:
+        if encoding is not None:
+            raise needs_no_encoding(name)
         return saved_source(name)
     saved.refuse_unfinished(name)
     _refuse_unfinished_file(path)
+    if copies := library.copies_of(name):
+        return _only_one(name, [_kept_at(copy, encoding) for copy in copies])
     on_hub = _HUB_NAME.fullmatch(name)
     if on_hub and path.suffix.lower() not in _FILE_SUFFIXES and not path.parent.is_dir():
+        if encoding is not None:
+            raise needs_no_encoding(f"{name}, which is no file here,")
         return _on_hub(name, on_hub["repo"], on_hub["subset"])
     hint = did_you_mean(name, [*_neighbours(path), *saved.names()])
     raise InputError(
@@ -89,20 +119,82 @@ def _find(name: str) -> Source:
 
 
 def saved_source(name: str) -> Source:
-    file = saved.rows_path(name)
-    return Source(name, {NO_SPLIT: partial(Files, {file.name: file})}, saved.manifest(name).get("fields", {}))
+    source = _kept_at(saved.rows_path(name), None)
+    source.name = name
+    return source
 
 
-def _at_path(path: Path) -> Source:
+def _kept_at(path: Path, encoding: str | None) -> Source:
+    """With any mapping that lies beside the rows."""
+    source = at_path(path, encoding)
+    if path.suffix == ".jsonl":
+        source.fields = manifests.read(path.with_suffix(manifests.SUFFIX)).get("fields", {})
+    return source
+
+
+def _only_one(name: str, copies: list[Source]) -> Source:
+    def are_equal(one: Source, other: Source) -> bool:
+        if (one.fields, one.splits.keys()) != (other.fields, other.splits.keys()):
+            return False
+        if filecmp.cmp(str(one.path), str(other.path), shallow=False):
+            return True
+        pairs = (pair for split in one.splits for pair in zip_longest(one.open(split), other.open(split)))
+        return bool(one.splits) and all(mine == theirs for mine, theirs in pairs)
+
+    if not all(are_equal(copies[0], other) for other in copies[1:]):
+        raise InputError(
+            f"{name!r} names data that differs: {', '.join(str(copy.path) for copy in copies)}. Give the path of "
+            "the one to read, or rename the others."
+        )
+    return copies[0]
+
+
+def at_path(path: Path, encoding: str | None = None) -> Source:
     if not path.exists():
         _refuse_unfinished_file(path)
         raise InputError(f"There is no file or folder {path}.{did_you_mean(str(path), _neighbours(path))}")
-    if not path.is_dir():
-        return Source(str(path), {NO_SPLIT: partial(Files, {path.name: path})})
+    if path.is_dir():
+        source = _in_folder(path, encoding)
+    elif path.suffix.lower() == ".zip":
+        source = _in_folder(unzipped(path), encoding)
+        if len(source.paths) == 1:  # a lone train.csv is no more a split than it would be unpacked
+            source = at_path(source.paths[0], encoding)
+        source.paths.append(path.absolute())
+    elif path.suffix.lower() in WORKBOOKS:
+        source = _in_workbook(path, encoding)
+    else:
+        source = Source(str(path), {NO_SPLIT: partial(Files, {path.name: path}, encoding=encoding)})
+    source.path = path.absolute()
+    return source
+
+
+def _in_workbook(path: Path, encoding: str | None) -> Source:
+    shown, hidden = sheets_of(path, path.name)
+    file = partial(Files, {path.name: path.absolute()}, encoding=encoding)
+    source = Source(str(path), {}, sheets={title: partial(file, title) for title in [*shown, *hidden]})
+    titles: dict[str, list[str]] = {}
+    for title in shown:
+        titles.setdefault(split_named_in(title), []).append(title)
+    others = titles.pop(NO_SPLIT, [])
+    if len(shown) == 1 or not source.sheets:
+        source.splits, others = {NO_SPLIT: partial(file, *shown)}, []
+    elif len(titles) > 1 or split_for("train", titles):
+        source.splits = {split: partial(_chained, file, members) for split, members in titles.items()}
+    if unread := [*others, *hidden]:
+        source.notice = f"In {path}, these sheets are hidden or in no split, and are not read: {', '.join(unread)}."
+    return source
+
+
+def _chained(open_sheet: Callable[[str], Table], titles: list[str]) -> Table:
+    return Chain(list(map(open_sheet, titles)))
+
+
+def _in_folder(path: Path, encoding: str | None) -> Source:
     folder = path.resolve()
-    files = files_by_split(folder)
+    kept = manifests.read(folder / manifests.OF_FOLDER)
+    files = {split: [library.rows_file(Path(), split)] for split in kept.get("splits", ())} or files_by_split(folder)
     if len(files) > 1 and (others := files.pop(NO_SPLIT, None)):
-        names = ", ".join(map(str, others[:5])) + ", ..." * (len(others) > 5)
+        names = some_names(others)
         # Among books, "The Great Train Robbery" is no split.
         named = [stem_and_format(file) for members in files.values() for file in members]
         are_titles = len(others) > len(named) and all(
@@ -118,7 +210,9 @@ def _at_path(path: Path) -> Source:
         say(f"{path} has splits, so these files, which are in none, are not read: {names}.")
     return Source(
         str(path),
-        {split: partial(read_files, folder, members) for split, members in files.items()},
+        {split: partial(read_files, folder, members, encoding) for split, members in files.items()},
+        kept.get("fields", {}),
+        data_type=kept.get("data_type"),
         paths=[folder / file for members in files.values() for file in members],
     )
 

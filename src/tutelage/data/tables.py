@@ -1,6 +1,7 @@
 """Rows with random access, each of which knows where it came from. What the rows mean is decided elsewhere."""
 
 import pickle
+import reprlib
 import tempfile
 import threading
 import weakref
@@ -8,16 +9,18 @@ from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, groupby, islice
+from itertools import accumulate, groupby, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tutelage.data import limits
 from tutelage.errors import InputError
 from tutelage.files import writing
 
 Row = dict[str, Any]
 
 SPOOL_BYTES_IN_MEMORY = 16 << 20
+BLOCK_BYTES = 1 << 18
 
 
 class Line(NamedTuple):
@@ -112,25 +115,42 @@ class Spool(Table):
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
         self._offsets = array("q", [0])
-        columns: Row = {}
+        self._columns: Row = {}
         for row in rows:
-            record = self._pickled(row)
-            try:
-                self._offsets.append(self._offsets[-1] + self._file.write(record))
-            except OSError:
-                with writing(Path(tempfile.gettempdir())):
-                    raise
-            columns.update(row)
-        self.columns = list(columns)
-        if odd := [column for column in self.columns if not isinstance(column, str)]:
+            self._append([self._pickled(row)])
+            self._columns.update(row)
+        if odd := [column for column in self._columns if not isinstance(column, str)]:
             raise InputError(f"{self.where(0)}: the column {odd[0]!r} needs a name that is text. Rename it.")
+
+    @property
+    def columns(self) -> list[str]:  # type: ignore[override]
+        return list(self._columns)
+
+    def extend(self, rows: list[Row]) -> None:
+        """Add rows with the same columns from a parser, which has bounded their depth."""
+        self._append(list(map(pickle.dumps, rows)))
+        self._columns.update(*rows[:1])
+
+    def _append(self, records: list[bytes]) -> None:
+        for record in records:
+            if len(record) > limits.ROW_BYTES:
+                raise limits.too_large(self.where(len(self)))
+            self._offsets.append(self._offsets[-1] + len(record))
+        try:
+            self._file.write(b"".join(records))
+        except OSError:
+            with writing(Path(tempfile.gettempdir())):
+                raise
 
     def _pickled(self, row: Any) -> bytes:
         if not isinstance(row, dict | Mapping):
             raise not_a_row(row, self.where(len(self)))
+        size = limits.written_size(row := dict(row))
+        if size is None or size > limits.ROW_BYTES:
+            raise (limits.too_deep if size is None else limits.too_large)(self.where(len(self)))
         try:
-            return pickle.dumps(dict(row))
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            return pickle.dumps(row)
+        except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
             raise InputError(f"{self.where(len(self))}: {error}. Use text, numbers, lists and dicts.") from error
 
     def __len__(self) -> int:
@@ -140,17 +160,29 @@ class Spool(Table):
         return Spool, (list(self), self._origin, self.paths)
 
     def read(self, indices: Iterable[int]) -> Iterator[Row]:
-        for index in indices:
+        offsets = self._offsets
+        for first, end in runs(indices, offsets):
             with self._lock:
-                self._file.seek(self._offsets[index])
-                record = self._file.read(self._offsets[index + 1] - self._offsets[index])
-            yield pickle.loads(record)
+                self._file.seek(start := offsets[first])
+                block = self._file.read(offsets[end] - start)
+            for low, high in pairwise(offsets[first : end + 1]):
+                yield pickle.loads(block[low - start : high - start])
 
     def where(self, index: int) -> str:
         return f"{self._origin}, row {index + 1}" if isinstance(self._origin, str) else self._origin.where(index)
 
     def line(self, index: int) -> Line | None:
         return None if isinstance(self._origin, str) else self._origin.line(index)
+
+
+def runs(indices: Iterable[int], starts: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The first row and the end of each block to read at once. `starts` has the byte at which each row begins."""
+    if not (isinstance(indices, range) and indices.step == 1):
+        yield from ((index, index + 1) for index in indices)
+        return
+    first = indices.start
+    while first < indices.stop:
+        yield first, (first := bisect_right(starts, starts[first] + BLOCK_BYTES, first, indices.stop))
 
 
 def derive(table: Table, rows_by_origin: Iterable[tuple[int, Any]]) -> Table:
@@ -176,6 +208,7 @@ class DatasetTable(Table):
                     f"If the text stands alone, pass dataset.remove_columns({column!r})."
                 )
         self._dataset, self._name = dataset.with_format(None), name
+        self._arrow = dataset.with_format("arrow")
         self.columns, self.paths = list(dataset.column_names), []
 
     def __len__(self) -> int:
@@ -184,6 +217,10 @@ class DatasetTable(Table):
     def read(self, indices: Iterable[int]) -> Iterator[Row]:
         remaining = iter(indices)
         while batch := list(islice(remaining, 256)):
+            if (piece := self._arrow[batch]).nbytes > limits.ROW_BYTES:
+                for at, index in enumerate(batch):
+                    if piece.slice(at, 1).nbytes > limits.ROW_BYTES:
+                        raise limits.too_large(self.where(index))
             columns = self._dataset[batch]
             yield from (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
@@ -192,6 +229,7 @@ class DatasetTable(Table):
 
 
 def not_a_row(value: Any, where: str) -> InputError:
+    shown = reprlib.repr(value)  # which, unlike repr, can show any depth
     return InputError(
-        f'{where}: a row must have named fields, like {{"prompt": "...", "response": "..."}}, not {value!r:.60}.'
+        f'{where}: a row must have named fields, like {{"prompt": "...", "response": "..."}}, not {shown:.60}.'
     )

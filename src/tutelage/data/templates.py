@@ -1,5 +1,6 @@
 """`prompt=` and its siblings: a column's name, or text in which only `{column}` is replaced."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,10 @@ _LIKE_A_NAME = re.compile(r"\s*(\w[\w -]*?)\s*([.\[!:]\S+)?")
 class Template:
     columns: tuple[str, ...]
     literals: tuple[str, ...] = ("", "")  # before, between and after the columns
+    column: str | None = dataclasses.field(init=False, compare=False)  # the one that is the whole template, if any
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "column", self.columns[0] if self.literals == ("", "") else None)
 
     @classmethod
     def of(cls, column: str | None) -> "Template | None":
@@ -25,8 +30,8 @@ class Template:
 
     def value(self, row: Row) -> Any:
         """A lone column's value as it is; otherwise the filled text, or None if there was nothing to fill it with."""
-        if self.literals == ("", ""):
-            return row.get(self.columns[0])
+        if self.column is not None:
+            return row.get(self.column)
         values = [row.get(column) for column in self.columns]
         if values and all(map(is_blank, values)):
             return None

@@ -47,6 +47,8 @@ def structured(value: Any, what: str) -> Any:
 
 
 def as_list(value: Any, what: str) -> list[Any]:
+    if type(value) is list:
+        return value[:]
     items = [] if is_blank(value) else structured(value, what)
     if not isinstance(items, list | tuple):
         raise RowError(f"{what} must be a list, not {value!r:.60}. Repair or delete the row.")

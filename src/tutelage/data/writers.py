@@ -13,10 +13,12 @@ from typing import Any
 from tutelage.data.delimited import protect
 from tutelage.data.tables import Row, Spool
 from tutelage.data.values import as_text, to_json
+from tutelage.data.xlsx_writer import write_xlsx
 from tutelage.errors import InputError
 from tutelage.files import atomic, writing
 
 ROWS_PER_PARQUET_GROUP = 10_000
+_DEEPEST_TYPED = 20  # Parquet's readers refuse deep schemas
 
 
 def write_json_lines(rows: Iterable[Row], path: Path) -> None:
@@ -36,17 +38,19 @@ def _write_delimited(rows: Iterable[Row], path: Path, delimiter: str) -> None:
     # Excel needs the byte-order mark to read UTF-8. With the quoted header, it also tells our reader to unprotect.
     with path.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
         writer = csv.writer(file, delimiter=delimiter, quoting=csv.QUOTE_ALL)
-        writer.writerow(map(protect, table.columns))
-        writer.writerows([protect(as_text(row.get(column))) for column in table.columns] for row in table)
+        writer.writerow(map(protect, columns := table.columns))
+        writer.writerows([protect(as_text(row.get(column))) for column in columns] for row in table)
 
 
-def _form(value: Any) -> Any:
+def _form(value: Any, depth: int = 0) -> Any:
     """A hashable outline of a value's types; None if Arrow would not give the value back as it is."""
+    if depth > _DEEPEST_TYPED:
+        return None
     if isinstance(value, list):
-        forms = set(map(_form, value))
+        forms = {_form(item, depth + 1) for item in value}
         return (list, *forms) if len(forms) == 1 and None not in forms else None
     if isinstance(value, dict):
-        members = frozenset((key, _form(item)) for key, item in value.items())
+        members = frozenset((key, _form(item, depth + 1)) for key, item in value.items())
         return members if members and all(isinstance(key, str) and form for key, form in members) else None
     if isinstance(value, int) and abs(value) >= 2**63:
         return None
@@ -81,6 +85,7 @@ _WRITERS: dict[str, Callable[[Iterable[Row], Path], None]] = {
     ".csv": partial(_write_delimited, delimiter=","),
     ".tsv": partial(_write_delimited, delimiter="\t"),
     ".parquet": _write_parquet,
+    ".xlsx": lambda rows, path: write_xlsx(Spool(rows, "the rows to save"), path),
 }
 
 

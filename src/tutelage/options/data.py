@@ -19,6 +19,8 @@ class DataOptions(Options):
     text: str | None = None
     """The column or template for plain text."""
     split: str | None = None
-    """One split of a folder or a hub data set."""
+    """One split of a folder or a hub data set, or one sheet of a workbook."""
+    encoding: str | None = None
+    """Of CSV, JSON and text files that are not UTF-8, such as cp1252 or utf-16."""
     data_type: Literal["pretrain", "sft", "preference", "prompts"] | None = None
     """What the rows are for. By default it is told from their fields."""

@@ -1,9 +1,30 @@
 import json
+from dataclasses import replace
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from tutelage import InputError
 from tutelage.data import Data, write_rows
+from tutelage.data.examples import read_complete
+from tutelage.data.layout import work_out
+from tutelage.data.values import RowError
+
+CELLS = st.sampled_from([None, 0, 4, "", " ", "a", " a", "[1]", '[{"role": "user", "content": "a"}]', ["a"]])
+
+
+@settings(derandomize=True, max_examples=200, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.fixed_dictionaries(dict.fromkeys(["instruction", "input", "output"], CELLS)))
+def test_the_shortcut_for_plain_rows_changes_nothing(row):
+    def outcome(layout):
+        try:
+            return read_complete(layout, row)
+        except RowError as error:
+            return str(error)
+
+    layout = work_out(list(row), {}, None, [dict.fromkeys(row, "a")])
+    assert layout.plain_columns and outcome(layout) == outcome(replace(layout, plain_columns=None))
 
 
 def say(role, content, **more):

@@ -89,7 +89,7 @@ def test_a_cell_merged_down_belongs_to_each_row():
     ],
 )
 def test_cells_that_would_be_misread_are_refused(edit, message):
-    with pytest.raises(InputError, match=f"book.xlsx, sheet 'a', {message}|{message}"):
+    with pytest.raises(InputError, match=f"book.xlsx, sheet 'a', .*{message}"):
         Data(workbook({"a": TABLE}, edit))
 
 
@@ -98,6 +98,8 @@ def test_sheets_are_splits_or_are_chosen(capsys):
     assert (answers(data), answers(data.part("test"))) == (ANSWERS, ["4"])
     assert "not read: Notes" in capsys.readouterr().err
     assert data.describe()["overlap"]["test"]["rows"] == 1
+    assert answers(Data(workbook({"Read me": [["By Ann"]], "May": TABLE}))) == ANSWERS
+    assert "not read: Read me" in capsys.readouterr().err
     with pytest.raises(InputError, match=r"the sheets 'May', 'Test cases'\. Choose one with split="):
         Data(workbook({"May": TABLE, "Test cases": TABLE[:2]}))
     assert answers(Data("book.xlsx", split="May")) == ANSWERS

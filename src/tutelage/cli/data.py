@@ -73,8 +73,7 @@ def _lines(key: str, value: Any) -> list[str]:
         return [f"duplicates: {_repeats(value)}"]
     if key == "overlap":
         return [
-            f"overlap with {name} ({counted(found['of'], 'row')}): {_repeats(found)}"
-            for name, found in value.items()
+            f"overlap with {name} ({counted(found['of'], 'row')}): {_repeats(found)}" for name, found in value.items()
         ]
     return [f"{key.replace('_', ' ')}: {_plain(value)}"]
 

@@ -17,6 +17,7 @@ from tutelage.data.folders import split_for
 from tutelage.data.layout import PREDICT, DataType, Layout, work_out
 from tutelage.data.mapping import given_fields, merge_fields
 from tutelage.data.names import NO_SPLIT, SPLIT_NAMES
+from tutelage.data.source import Source
 from tutelage.data.tables import Row, Selection, Table
 from tutelage.data.values import RowError, to_canonical_json
 from tutelage.data.writers import write_rows
@@ -38,7 +39,7 @@ SAMPLE_ROWS = 100
 class BaseData:
     def __init__(
         self,
-        data_name: "DataSource | sources.Source",
+        data_name: "DataSource | Source",
         data_type: DataType | None = None,
         data_path: str | os.PathLike[str] | None = None,
         data_content: "Iterable[Row] | DataFrame | Dataset | None" = None,

@@ -15,6 +15,7 @@ from tutelage.data.lines import IndexedFile, Lines
 from tutelage.data.tables import Row
 from tutelage.errors import InputError
 
+_LINE_BREAK = re.compile(r"\r\n?")
 _FORMULA = re.compile(r"'*(?![+-][\d.]+\Z)[=+\-@\t\r]")
 
 
@@ -92,7 +93,7 @@ class DelimitedFile(IndexedFile):
                 done = records.line_num
             for cells in records:
                 first, done = done, records.line_num
-                if any(map(str.strip, cells)):
+                if (cells and cells[0].strip()) or any(map(str.strip, cells)):
                     self._starts.append(bounds[first])
                     self._ends.append(bounds[done])
                     self._line_numbers.append(first + 1)
@@ -118,11 +119,11 @@ class DelimitedFile(IndexedFile):
             )
 
     def read(self, indices: Iterable[int]) -> Iterator[Row]:
-        texts = map(bytes.decode, self._records(indices))
         records: Iterator[Iterable[str]]
         if self._is_protected:
-            records = (map(_unprotect, cells) for cells in self._parse(texts))
+            records = (map(_unprotect, cells) for cells in self._parse(self._texts(indices)))
         else:  # line breaks inside cells follow the system that saved the file
-            records = self._parse(text.rstrip("\r\n").replace("\r\n", "\n").replace("\r", "\n") for text in texts)
+            texts = (_LINE_BREAK.sub("\n", text) if "\r" in text else text for text in self._texts(indices))
+            records = self._parse(texts)
         rows: Iterator[Row] = map(dict, map(zip, repeat(self._names), records))
         return ({name: row[name] for name in self.columns} for row in rows) if "" in self._names else rows

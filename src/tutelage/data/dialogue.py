@@ -23,7 +23,7 @@ def chat_of(layout: Layout, row: Row) -> list[Message]:
     has_turn = any(not is_blank(part.value(row)) for role, part in layout.parts.items() if role not in _LASTING)
     if "history" in layout.parts and not has_turn and not has_prediction(row):
         earlier = {role: part for role, part in layout.parts.items() if role in _LASTING}
-        return read_example(replace(layout, parts=earlier, shape="chat"), row)["messages"]
+        return read_example(replace(layout, parts=earlier, shape="chat", plain_columns=None), row)["messages"]
     if not has_prediction(row):
         example = read_example(layout, row)
         if "ranking" in example:

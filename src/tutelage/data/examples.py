@@ -29,6 +29,10 @@ class Conversation:
 
 def read_example(layout: Layout, row: Row) -> Example:
     """The row as it stands: its answer may be empty or missing."""
+    return _plain_exchange(layout, row) or _read_parts(layout, row)
+
+
+def _read_parts(layout: Layout, row: Row) -> Example:
     parts = layout.parts
     if layout.media or layout.contexts:
         _refuse_dropped_values(layout, row)
@@ -57,7 +61,9 @@ def read_example(layout: Layout, row: Row) -> Example:
 
 def read_complete(layout: Layout, row: Row) -> Example:
     """The row with all that its type of data needs."""
-    example = read_example(layout, row)
+    if plain := _plain_exchange(layout, row):
+        return plain
+    example = _read_parts(layout, row)
     if layout.data_type == "sft" or layout.shape == "labelled":
         _require_answers(layout, example["messages"])
     elif layout.data_type == "prompts" and _ends_in_answer(messages := example["messages"]) and _is_empty(messages[-1]):
@@ -203,6 +209,26 @@ def _text(layout: Layout, role: str, value: Any) -> str:
     return as_text(value)
 
 
+def _plain_exchange(layout: Layout, row: Row) -> Example | None:
+    """A shortcut for the commonest row: a prompt and an answer in text that can be neither blank nor JSON."""
+    if not layout.plain_columns:
+        return None
+    prompt, extra, response = layout.plain_columns
+    question, more, answer = row.get(prompt), row.get(extra) if extra else "", row.get(response)
+    if type(question) is not str or type(answer) is not str:
+        return None
+    if question.lstrip()[:1] in "[{" or answer.lstrip()[:1] in "[{":
+        return None
+    content = question if more == "" else _with_input(question, more)
+    return {"messages": [{"role": "user", "content": content}, {"role": "assistant", "content": answer}]}
+
+
+def _with_input(text: str, extra: Any) -> str:
+    if is_blank(extra):
+        return text
+    return f"{text}\n\n{as_text(extra)}" if text else as_text(extra)
+
+
 def _prompt(layout: Layout, row: Row) -> list[Message]:
     parts = layout.parts
     value = parts["prompt"].value(row)
@@ -212,8 +238,8 @@ def _prompt(layout: Layout, row: Row) -> list[Message]:
         messages = found
     else:
         text = _text(layout, "prompt", value)
-        if "input" in parts and not is_blank(extra := parts["input"].value(row)):
-            text = f"{text}\n\n{as_text(extra)}" if text else as_text(extra)
+        if "input" in parts:
+            text = _with_input(text, parts["input"].value(row))
         messages = [] if is_blank(text) else [{"role": "user", "content": text}]
     if not messages:
         raise RowError(f"the prompt ({parts['prompt']}) is empty or missing. {_DROP_IT}")

@@ -41,6 +41,7 @@ class Layout:
     # Unused columns that must be empty, since leaving out their values would change what a row means.
     contexts: list[str] = field(default_factory=list)
     media: list[str] = field(default_factory=list)
+    plain_columns: tuple[str, str | None, str] | None = None  # of the prompt, input and answer, if there is no more
 
     @property
     def distills(self) -> bool:
@@ -108,6 +109,10 @@ class _RoleFinder:
         layout.media = [column for column in layout.unused if self.holds_media(column)]
         if not layout.mapped & {"prompt", "text"}:
             layout.contexts = self.present(*_CONTEXTS)
+        whole = {role: part.column for role, part in parts.items() if part.column}
+        is_plain = parts.keys() == whole.keys() and whole.keys() - {"input"} == {"prompt", "response"}
+        if is_plain and layout.shape == "instruction" and not (layout.distills or layout.media or layout.contexts):
+            layout.plain_columns = whole["prompt"], whole.get("input"), whole["response"]
 
     def free(self) -> list[str]:
         taken = {column for part in self.parts.values() for column in part.columns}

@@ -3,7 +3,7 @@
 import codecs
 from array import array
 from collections.abc import Iterable, Iterator
-from itertools import accumulate, chain, compress, count
+from itertools import accumulate, chain, compress, count, repeat
 from operator import not_
 from pathlib import Path
 
@@ -90,7 +90,8 @@ class IndexedFile(Table):
             self._line_numbers.extend(compress(count(number), are_rows))
             yield list(compress(texts, are_rows))
 
-    def _records(self, indices: Iterable[int]) -> Iterator[bytes]:
+    def _blocks(self, indices: Iterable[int]) -> Iterator[list[bytes]]:
+        """The rows' bytes, as many at a time as lie together."""
         if version_of(self.paths[0]) != self._version:
             raise changed_error(self._name)
         starts, ends = self._starts, self._ends
@@ -99,9 +100,14 @@ class IndexedFile(Table):
                 file.seek(start := starts[first])
                 block = file.read(ends[end - 1] - start)
                 if end - first == 1:
-                    yield block
+                    yield [block]
                 else:
-                    yield from [block[starts[index] - start : ends[index] - start] for index in range(first, end)]
+                    bounds = zip(starts[first:end], ends[first:end], strict=True)
+                    yield [block[low - start : high - start] for low, high in bounds]
+
+    def _texts(self, indices: Iterable[int]) -> Iterator[str]:
+        """Without the end of the last line."""
+        return map(str.rstrip, map(bytes.decode, chain.from_iterable(self._blocks(indices))), repeat("\r\n"))
 
 
 class TextFile(IndexedFile):
@@ -112,7 +118,7 @@ class TextFile(IndexedFile):
             pass
 
     def read(self, indices: Iterable[int]) -> Iterator[Row]:
-        return ({"text": record.decode().rstrip("\r\n")} for record in self._records(indices))
+        return ({"text": text} for text in self._texts(indices))
 
     def line(self, index: int) -> Line:
         return Line(self.paths[0], index, self._line_numbers[index])
@@ -139,7 +145,14 @@ class JsonLinesFile(IndexedFile):
         self.columns = list(columns)
 
     def read(self, indices: Iterable[int]) -> Iterator[Row]:
-        return (from_json(record, cache_strings="keys") for record in self._records(indices))
+        return chain.from_iterable(map(_parsed, self._blocks(indices)))
+
+
+def _parsed(lines: list[bytes]) -> list[Row]:
+    try:
+        return from_json(b"[%b]" % b",".join(lines), cache_strings="keys")
+    except ValueError:  # the brackets took a row past the deepest nesting
+        return [from_json(line) for line in lines]
 
 
 def check_depth(json_error: ValueError, where: str) -> None:

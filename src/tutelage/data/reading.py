@@ -105,7 +105,7 @@ class Reading(BaseData):
             if not example["text"]:
                 raise InputError(f"{where}: the text is empty. Fill it in, or leave the row out.")
             return Conversation([{"role": "user", "content": example["text"]}], None, None, row, where, continued=True)
-        tools, reference, calls = map(example.get, ("tools", "reference", "tool_calls"))
+        tools, reference, calls = example.get("tools"), example.get("reference"), example.get("tool_calls")
         return Conversation(
             example["messages"], tools, reference, row, where, calls, is_mapped="response" in self.fields
         )

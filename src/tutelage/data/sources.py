@@ -3,8 +3,6 @@
 import filecmp
 import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
@@ -12,13 +10,15 @@ from typing import Any
 
 from tutelage.data import library, manifests, saved
 from tutelage.data.archives import unzipped
-from tutelage.data.folders import files_by_split, read_files, some_names, split_for
+from tutelage.data.folders import files_by_split, read_files, some_names
 from tutelage.data.journal import journal_path
-from tutelage.data.names import COMPRESSIONS, NO_SPLIT, SPLIT_NAMES, split_named_in, stem_and_format
+from tutelage.data.names import COMPRESSIONS, NO_SPLIT, stem_and_format
 from tutelage.data.readers import PICKLES, READERS, read_memory
+from tutelage.data.sheet_splits import in_workbook
+from tutelage.data.source import Source
 from tutelage.data.stored import Files, needs_no_encoding
-from tutelage.data.tables import Chain, DatasetTable, Table
-from tutelage.data.workbooks import WORKBOOKS, sheets_of
+from tutelage.data.tables import DatasetTable
+from tutelage.data.workbooks import WORKBOOKS
 from tutelage.errors import InputError, did_you_mean
 from tutelage.progress import say
 
@@ -26,45 +26,6 @@ UNNAMED = "data"
 
 _HUB_NAME = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<subset>.+))?")
 _FILE_SUFFIXES = {*READERS, *COMPRESSIONS, *PICKLES, ".zip"}
-
-
-@dataclass
-class Source:
-    """Splits are opened on demand. A source without any has the one entry NO_SPLIT."""
-
-    name: str
-    splits: dict[str, Callable[[], Table]]
-    fields: dict[str, str] = field(default_factory=dict)
-    paths: list[Path] = field(default_factory=list)
-    path: Path | None = None  # the file or folder
-    data_type: Any = None  # the one that was declared when it was saved
-    sheets: dict[str, Callable[[], Table]] = field(default_factory=dict)  # of a workbook, which split= may name too
-    notice: str = ""  # about what is left out unless split= chooses
-
-    def open(self, split: str) -> Table:
-        return (self.sheets | self.splits)[split]()
-
-    def choose(self, split: str | None) -> str:
-        """The split that was asked for under any of its names; by default the training rows."""
-        if split is None and not self.splits:
-            raise InputError(
-                f"{self.name} has the sheets {', '.join(map(repr, self.sheets))}. Choose one with split= (--split in "
-                "a command), or name them train, valid and test."
-            )
-        if split is None:
-            if self.notice:
-                say(self.notice)
-            return split_for("train", self.splits) or next(iter(self.splits))
-        if split in self.sheets:
-            return split
-        role = next((role for role, names in SPLIT_NAMES.items() if split in names), split)
-        if chosen := split if split in self.splits else split_for(role, self.splits):
-            return chosen
-        if self.sheets:
-            raise InputError(f"{self.name} has no sheet {split!r}. Its sheets are: {', '.join(self.sheets)}.")
-        if NO_SPLIT in self.splits:
-            raise InputError(f"{self.name} has no splits. Leave out split={split!r}, or divide it with Data.split().")
-        raise InputError(f"{self.name} has no split {split!r}. Its splits are: {', '.join(self.splits)}.")
 
 
 def locate(named: Any, path: str | os.PathLike[str] | None, content: Any, encoding: str | None) -> tuple[str, Source]:
@@ -161,32 +122,11 @@ def at_path(path: Path, encoding: str | None = None) -> Source:
             source = at_path(source.paths[0], encoding)
         source.paths.append(path.absolute())
     elif path.suffix.lower() in WORKBOOKS:
-        source = _in_workbook(path, encoding)
+        source = in_workbook(path, encoding)
     else:
         source = Source(str(path), {NO_SPLIT: partial(Files, {path.name: path}, encoding=encoding)})
     source.path = path.absolute()
     return source
-
-
-def _in_workbook(path: Path, encoding: str | None) -> Source:
-    shown, hidden = sheets_of(path, path.name)
-    file = partial(Files, {path.name: path.absolute()}, encoding=encoding)
-    source = Source(str(path), {}, sheets={title: partial(file, title) for title in [*shown, *hidden]})
-    titles: dict[str, list[str]] = {}
-    for title in shown:
-        titles.setdefault(split_named_in(title), []).append(title)
-    others = titles.pop(NO_SPLIT, [])
-    if len(shown) == 1 or not source.sheets:
-        source.splits, others = {NO_SPLIT: partial(file, *shown)}, []
-    elif len(titles) > 1 or split_for("train", titles):
-        source.splits = {split: partial(_chained, file, members) for split, members in titles.items()}
-    if unread := [*others, *hidden]:
-        source.notice = f"In {path}, these sheets are hidden or in no split, and are not read: {', '.join(unread)}."
-    return source
-
-
-def _chained(open_sheet: Callable[[str], Table], titles: list[str]) -> Table:
-    return Chain(list(map(open_sheet, titles)))
 
 
 def _in_folder(path: Path, encoding: str | None) -> Source:

@@ -34,15 +34,13 @@ class Tally:
 
     def duplicates(self) -> dict[str, Any]:
         """How many rows repeat an earlier row, and an earlier row's prompt."""
-        rows, prompts = (
-            len(keys) - sum(len(set(part)) for part in _buckets(keys)) for keys in (self._rows, self._prompts)
-        )
-        return {"rows": rows, "prompts": prompts, "first": self._first_repeat() if prompts else None}
-
-    def _first_repeat(self) -> str:
-        repeated = {key for part in _buckets(self._prompts) for key, uses in Counter(part).items() if uses > 1}
+        repeated, prompts = _repeats(self._prompts)
+        if not repeated:
+            return {"rows": 0, "prompts": 0, "first": None}
+        suspects = array("q", compress(self._rows, map(repeated.__contains__, self._prompts)))
         first = _first_in(repeated, self._prompts)
-        return f"{self._where(first)} and {self._where(self._prompts.index(self._prompts[first], first + 1))}"
+        places = f"{self._where(first)} and {self._where(self._prompts.index(self._prompts[first], first + 1))}"
+        return {"rows": _repeats(suspects)[1], "prompts": prompts, "first": places}
 
     def overlap(self, training: "Tally") -> dict[str, Any]:
         """How many of these rows, and of their prompts, are also among the training rows."""
@@ -64,6 +62,16 @@ def _buckets(keys: Sequence[int]) -> Sequence[Sequence[int]]:
     for key in keys:
         buckets[key % _BUCKETS].append(key)
     return buckets
+
+
+def _repeats(keys: Sequence[int]) -> tuple[set[int], int]:
+    """The keys that occur again, and how often they do."""
+    repeated: set[int] = set()
+    distinct = 0
+    for uses in map(Counter, _buckets(keys)):
+        repeated.update(compress(uses, map((1).__lt__, uses.values())))
+        distinct += len(uses)
+    return repeated, len(keys) - distinct
 
 
 def _shared(keys: Sequence[int], others: Sequence[int]) -> set[int]:

@@ -1,6 +1,7 @@
 """Single values of a row: as text, as JSON, and whether they are there at all."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from pydantic_core import from_json
@@ -16,8 +17,23 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-to_json = json.JSONEncoder(ensure_ascii=False, default=_plain).encode
-to_canonical_json = json.JSONEncoder(sort_keys=True, default=_plain).encode
+def _encoder(*, is_canonical: bool) -> Callable[[Any], str]:
+    """JSONEncoder.encode builds its C encoder anew for each value, which takes as long as encoding a row."""
+    usual = json.JSONEncoder(ensure_ascii=is_canonical, sort_keys=is_canonical, default=_plain).encode
+    quote = json.encoder.encode_basestring_ascii if is_canonical else json.encoder.encode_basestring
+    make = json.encoder.c_make_encoder  # type: ignore[attr-defined]
+    built = make(None, _plain, quote, None, ": ", ", ", is_canonical, False, True)
+
+    def encode(value: Any) -> str:
+        try:
+            return "".join(built(value, 0))
+        except RecursionError:  # only the usual one tells a value that contains itself
+            return usual(value)
+
+    return encode
+
+
+to_json, to_canonical_json = _encoder(is_canonical=False), _encoder(is_canonical=True)
 
 
 def is_blank(value: Any) -> bool:

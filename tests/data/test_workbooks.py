@@ -134,7 +134,9 @@ def open_document(*cells):
 
 def test_open_document():
     assert answers(Data(open_document('<table:table-cell office:value-type="float" office:value="4"/>'))) == ["4"]
-    with pytest.raises(InputError, match="shows an error"):
+    with pytest.raises(InputError, match="Delete the stray cells"):
+        Data(open_document('<table:table-cell table:number-columns-repeated="9000000" office:value-type="float"/>'))
+    with pytest.raises(InputError, match="sheet 'a', row 2, column 2: the cell shows an error"):
         Data(open_document('<table:table-cell table:formula="of:=1/0" calcext:value-type="error"/>'))
     with pytest.raises(InputError, match="no stored result"):
         Data(open_document('<table:table-cell table:formula="of:=1+1"/>'))

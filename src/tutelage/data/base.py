@@ -86,7 +86,7 @@ class BaseData:
         if mapping:
             self._map(mapping)
         if split is None and own_split != NO_SPLIT:
-            kind: Callable[..., Self] = type(self)
+            kind: Any = type(self)
             opener = partial(kind, source, data_type, **mapping)
             self._splits = {name: None if name == own_split else partial(opener, split=name) for name in source.splits}
 

@@ -1,6 +1,5 @@
 """The sheets of Excel and OpenDocument workbooks. Every cell becomes text, as in a CSV file."""
 
-import re
 import zipfile
 from array import array
 from collections.abc import Iterator
@@ -11,15 +10,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
+from xml.parsers.expat import ExpatError
 
-from tutelage.data import headers, xlsx_cells
+from tutelage.data import headers, ods_cells, xlsx_cells
 from tutelage.data.archives import ZIP_ERRORS, open_zip
 from tutelage.data.tables import Row, Spool
 from tutelage.errors import InputError
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
-
-_ODS_FORMULA = re.compile(rb"<table:table-cell\b[^<>]*\btable:formula=[^<>]*>")
 
 
 @contextmanager
@@ -31,11 +29,14 @@ def _opened(path: Path, name: str) -> Iterator[Any]:
             with open_zip(path, name) as archive:
                 if damaged := archive.testzip():  # which also holds each part to the size that was checked
                     raise zipfile.BadZipFile(f"{damaged} is damaged")
+                if ods_cells.CONTENT in archive.namelist():
+                    with archive.open(ods_cells.CONTENT) as content:
+                        ods_cells.check(content, name)
         with path.open("rb") as file:  # by its content, since exporters mix up .xls and .xlsx
             yield CalamineWorkbook.from_filelike(file)
     except PasswordError:
         raise InputError(f"{name} has a password. Save a copy without it.") from None
-    except (CalamineError, ParseError, KeyError, OverflowError, *ZIP_ERRORS) as error:
+    except (CalamineError, ParseError, ExpatError, KeyError, OverflowError, *ZIP_ERRORS) as error:
         cure = "Delete the stray cells far from the table" if "limit" in str(error) else "Save it again as .xlsx or CSV"
         raise InputError(f"{name} cannot be read as a workbook ({error}). {cure}.") from None
 
@@ -67,18 +68,7 @@ def _check_and_find_formats(path: Path, name: str, sheet: str) -> dict[tuple[int
     with zipfile.ZipFile(path) as archive:
         if xlsx_cells.BOOK in archive.namelist():
             return xlsx_cells.check_and_find_formats(archive, sheet, f"{name}, sheet {sheet!r}")
-        if "content.xml" in archive.namelist():  # calamine gives both of these as empty cells
-            for cell in _ODS_FORMULA.findall(archive.read("content.xml")):
-                where = f"{name}, at {cell.partition(b'table:formula=')[2].split()[0].decode(errors='replace'):.60}"
-                if b'value-type="error"' in cell:
-                    raise _error_in_cell(where, "an error")
-                if b"value-type=" not in cell and cell.endswith(b"/>"):
-                    raise xlsx_cells.never_calculated(where)
     return {}
-
-
-def _error_in_cell(where: str, error: str) -> InputError:
-    return InputError(f"{where}: the cell shows {error}, not a value. Repair or clear it, or enter it as text.")
 
 
 def cell_text(value: Any, number_format: str = "") -> str:
@@ -139,7 +129,7 @@ class Sheet(Spool):
         for row, cells in enumerate(islice(sheet.iter_rows(preserve_errors=True), top, None), top):
             for at, value in enumerate(cells):
                 if isinstance(value, CellError):
-                    raise _error_in_cell(f"{self._name}, {_place(row, left + at)}", value.value)
+                    raise xlsx_cells.error_in_cell(f"{self._name}, {_place(row, left + at)}", value.value)
                 if not isinstance(value, str):
                     cells[at] = cell_text(value, formats.get((row, left + at), ""))
             yield cells

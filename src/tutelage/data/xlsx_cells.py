@@ -23,6 +23,10 @@ def never_calculated(where: str) -> InputError:
     )
 
 
+def error_in_cell(where: str, error: str) -> InputError:
+    return InputError(f"{where}: the cell shows {error}, not a value. Repair or clear it, or enter it as text.")
+
+
 def check_and_find_formats(archive: ZipFile, sheet: str, where: str) -> dict[tuple[int, int], str]:
     """The number formats that change what a cell means, by row and column from 0."""
     from xlsxwriter.utility import xl_cell_to_rowcol

@@ -187,3 +187,9 @@ def test_fingerprints_stay_as_stored_runs_have_them():
     assert (
         Data([{"prompt": "é", "response": 4, "tags": [1.5, None]}]).fingerprint() == "009206891caf6c12e93dc4de829f73ec"
     )
+
+
+def test_usable_leaves_out_what_training_would_refuse(capsys):
+    pairs = [{"prompt": "a", "chosen": "b", "rejected": rejected} for rejected in ("c", "b", " ", "d")]
+    assert [row["rejected"] for row in Data(pairs).usable()] == ["c", "d"]
+    assert "Left out 2 rows of 4, such as data, row 2: the chosen and the rejected" in capsys.readouterr().err

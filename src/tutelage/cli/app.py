@@ -20,7 +20,9 @@ ModelName = Annotated[
 DataName = Annotated[str, Parameter(help="A file, a folder, the name of saved data, or a data set on the hub.")]
 Replace = Annotated[bool, Parameter(help="Replace an existing --output.", negative=())]
 Json = Annotated[bool, Parameter(help="Print the result as JSON.", negative=(), show_default=False)]
-Output = Annotated[Path | None, Parameter(help="Write the rows to this .jsonl, .json, .csv, .tsv or .parquet file.")]
+Output = Annotated[
+    Path | None, Parameter(help="Write the rows to this .jsonl, .json, .csv, .tsv, .xlsx or .parquet file.")
+]
 
 app = App(
     name="tutelage",

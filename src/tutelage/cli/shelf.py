@@ -15,9 +15,12 @@ _COLUMNS = ("name", "kind", "stage", "parent", "data", "step", "scores", "change
 @app.command(name="list")
 def list_models(*, json: Json = False) -> None:
     """List the models and unfinished runs that are kept here."""
+    from tutelage.data import saved_names
     from tutelage.store import shelf
 
     entries = shelf.list_models()
+    if not json and (names := saved_names()):
+        say(f"Saved data: {', '.join(names)}.")
     if not entries and not json:
         say("No model is kept here yet. finetune makes one.")
         return

@@ -11,7 +11,9 @@ from tutelage.data.sources import UNNAMED
 from tutelage.data.tables import Row, Spool, derive
 from tutelage.data.templates import find_column
 from tutelage.data.transforms import transformed
+from tutelage.data.values import RowError
 from tutelage.errors import InputError
+from tutelage.progress import counted, say
 
 
 class Deriving(BaseData):
@@ -27,6 +29,20 @@ class Deriving(BaseData):
     def shuffle(self, seed: int = 0) -> Self:
         result = self.take(draws.shuffled(range(len(self)), seed))
         return self._carry_splits(result, "shuffle", seed)
+
+    def usable(self) -> Self:
+        """Without the rows that training would refuse, which are counted."""
+        layout, kept, faults = self._layout, array("q"), list[str]()
+        read = examples.read_preference if layout.data_type == "preference" else examples.read_complete
+        for index, row in enumerate(self):
+            try:
+                read(layout, row)
+                kept.append(index)
+            except RowError as error:
+                faults = faults or [f"{self.where(index)}: {str(error).partition('. ')[0]}"]
+        if faults:
+            say(f"Left out {counted(len(self) - len(kept), 'row')} of {len(self):,}, such as {faults[0]}.")
+        return self._carry_splits(self.take(kept), "usable")
 
     def transform(
         self,

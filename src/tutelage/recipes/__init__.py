@@ -25,8 +25,8 @@ def run(
     changes = {name: os.fspath(each) if isinstance(each, Path) else each for name, each in (settings or {}).items()}
     steps = read_steps(path, changes)
     context = Context(re.sub(r"\W+", "-", path.stem).strip("-")[:40] or "recipe", steps)
-    with silenced():
-        for step in steps:
+    for step in steps:
+        with silenced(step.values.get("do") != "data"):  # the others say it all again when they run
             result = context.results[step.name] = _done(context, step)
             context.kinds[step.name] = result.kind if isinstance(result, ToCome) else "data"
     if dry_run:

@@ -16,6 +16,7 @@ from tutelage.store.manifest import read_json, write_json
 
 Kind = Literal["data", "a language model", "a reward model", "scores", "a file"]
 ROLES = ("train", "valid", "test")
+OPENING = {"split", "data_type", "encoding"}  # the options of data that are no mapping
 _SPLIT_OFF = ("train", "test")
 
 
@@ -90,7 +91,7 @@ class Context:
         if (found := self.earlier(given, "data")) is None:
             with self.suggesting(given):
                 return Data(given, **mapping)
-        if fixed := mapping.keys() & {"split", "data_type"}:
+        if fixed := mapping.keys() & OPENING:
             raise InputError(f"{min(fixed)} is for a file or a folder. Give it in the step that opens that.")
         return found.with_fields(**mapping) if mapping and isinstance(found, Data) else found
 

@@ -22,7 +22,7 @@ from tutelage.options import (
 )
 from tutelage.pages import check_page
 from tutelage.places import places
-from tutelage.recipes.context import ROLES, Context, Kind, ToCome
+from tutelage.recipes.context import OPENING, ROLES, Context, Kind, ToCome
 from tutelage.store.manifest import name_for
 from tutelage.tasks import TASKS, get_task
 
@@ -37,11 +37,11 @@ def _data(context: Context) -> Any:
     options = RowsOptions.checked(given)
     DataOptions.checked(mapping)
     change = options.transform and _function(options.transform)
-    opening = {name: mapping.pop(name) for name in mapping.keys() & {"split", "data_type"}}
+    opening = {name: mapping.pop(name) for name in mapping.keys() & OPENING}
     data = context.data(own["from"], opening | ({} if change else mapping))
     if isinstance(data, ToCome):
         return (data, data) if options.hold_out else data
-    if any(map(data.has_split, ROLES)) and (options.start or options.end or options.hold_out or options.drop_unusable):
+    if any(map(data.has_split, ROLES)) and (options.start or options.end or options.hold_out):
         raise InputError(f"{data.data_name} has splits. Name the one to take rows from, as in split: train.")
     data = data[options.start : options.end] if options.start or options.end else data
     if change:

@@ -113,6 +113,11 @@ def test_a_rerun_does_only_what_changed(work):
         ("name: mine", "name: ../mine", "cannot be a name"),
         ("path: merged", "path: merged, quantization: q8_0", "quantization"),
         ("path: merged", "path: rows.jsonl", "exists"),
+        ("path: merged", "path: rows.jsonl/merged", "no folder that takes files"),
+        ("path: merged", "path: merged, precision: int4", "cannot be exported"),
+        ("path: merged", "path: answers.csv", "'scores' writes .* too"),
+        ("n: 2", "n: 2\n    template_type: chatmll", "Did you mean 'chatml'"),
+        ("[first, second]", "[]", "of is missing"),
         ("answers.csv", "rows.jsonl", "did not write it"),
         ("second]}", "second], path: page.txt}", r"ends in \.html"),
         ("steps:\n  rows", "step:\n  rows", "Did you mean 'steps'"),
@@ -134,6 +139,28 @@ def test_a_recipe_replaces_only_what_it_wrote(work):
         tutelage.run("plan.yaml")
     assert work == []
     assert Model("mine").logprobs("a", "b") == Model("base").logprobs("a", "b")
+
+
+def test_a_rerun_keeps_what_was_changed_since(work):
+    tutelage.run("plan.yaml")
+    Path("answers.csv").write_text("edited")
+    with pytest.raises(InputError, match=r"answers\.csv has changed since"):
+        tutelage.run("plan.yaml")
+    Path("answers.csv").unlink()
+    Path("merged/README.md").write_text("licence")
+    with pytest.raises(InputError, match=r"README\.md has been edited"):
+        tutelage.run("plan.yaml", {"tokens": 2})
+    Model("base").save_permanent("mine", forced_rewrite=True)
+    with pytest.raises(InputError, match="mine has changed since"):
+        tutelage.run("plan.yaml")
+
+
+def test_a_model_that_gguf_cannot_hold_is_refused_before_it_is_trained(work):
+    save_model("mixtral", Path("base"))
+    Path("plan.yaml").write_text(RECIPE.replace("path: merged", "path: merged, format: gguf"))
+    with pytest.raises(InputError, match="mixtral"):
+        tutelage.run("plan.yaml")
+    assert work == []
 
 
 def test_values_are_read_as_people_mean_them(work, capsys):

@@ -4,7 +4,7 @@ import copy
 import gc
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
@@ -373,8 +373,19 @@ class Model(Handle):
         if self._loan is not None:
             self.export(target, forced_rewrite=forced_rewrite)
         else:
-            copy_model(replace(self._files), target.resolve(), forced_rewrite, cure)
+            target = target.parent.resolve() / target.name
+            copy_model(replace(self._files), target, forced_rewrite, cure, self._template_writer())
         return self._at(target, target.name)
+
+    def _template_writer(self) -> Callable[[Path], None] | None:
+        """If this handle was given another template than the files have."""
+        asking = {"template_type", "template_kwargs", "is_instruct_finetuned"}
+        if not any(map(self._options.is_changed, asking)):
+            return None
+        stored = self.copy()
+        stored._options = ModelOptions.checked(self._options.model_dump(exclude=asking))
+        given = self._open_as_it_is()
+        return None if given.identity() == stored._open_as_it_is().identity() else given.write_template
 
     def _at(self, folder: str | os.PathLike[str], name: str) -> "Model":
         return Model(name, **self._options.model_dump(exclude={"revision"}) | {"model_path": os.fspath(folder)})

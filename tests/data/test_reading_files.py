@@ -203,3 +203,17 @@ def test_plain_files_need_no_heavy_library():
         "assert not {'torch', 'transformers', 'datasets', 'pandas', 'pyarrow', 'numpy'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_rows_above_a_likelier_header_are_never_lost_in_silence(capsys):
+    def read(text):
+        Path("rows.csv").write_text(text)
+        return list(Data("rows.csv"))
+
+    with pytest.raises(InputError, match=r"line 4: cell 3 \('check'\) has no name"):
+        read("question,answer,\na,b,\n,,\nc,d,check\ne,f,\n")
+    assert len(read("q,a\n" + "x,y\n" * 50 + "\nquestion,answer\nc,d\n")) == 52
+    assert read("Export, Jan 2024\nprompt,response\na,b\n") == [{"prompt": "a", "response": "b"}]
+    assert not capsys.readouterr().err
+    read("q,a,\na,b,\n,,\nc,d,check\ne,f,\n")
+    assert "line 4 is taken for the header, so the 2 rows" in capsys.readouterr().err

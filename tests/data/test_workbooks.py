@@ -163,3 +163,20 @@ def test_written_text_is_never_a_formula_a_link_or_cut():
     with pytest.raises(InputError, match=r"row 2: 'a' has 32,768 characters.*\.jsonl"):
         write_rows([{"a": "x"}, {"a": "😀" * 16_384}], "rows.xlsx")
     assert list(Data("rows.xlsx")) == rows
+
+
+@pytest.mark.parametrize(
+    ("value", "shown_by", "text"),
+    [
+        *((0.5, code, "50%") for code in ('0" "%', "0\\ %", "#,##0%", "0.0%;-0.0%")),
+        (7, "00000;;", "00007"),
+        (12340007, "00000\\-0000", "01234-0007"),
+    ],
+)
+def test_a_format_of_any_locale_keeps_a_numbers_meaning(value, shown_by, text):
+    with xlsxwriter.Workbook("rows.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["prompt", "response"])
+        sheet.write(1, 0, "a")
+        sheet.write(1, 1, value, book.add_format({"num_format": shown_by}))
+    assert Data("rows.xlsx")[0]["response"] == text

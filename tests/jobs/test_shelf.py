@@ -95,6 +95,35 @@ def test_a_name_cannot_leave_the_output_folder(tiny, name):
     assert list(Path().iterdir()) == []
 
 
+def test_a_link_is_never_written_through(family):
+    outside = save_model("gpt2", Path("outside").absolute())
+    Path("output/saved/saved_model").mkdir(parents=True)
+    Path("output/saved/saved_model/latest").symlink_to(outside)
+    with pytest.raises(InputError, match="is a link"):
+        family[0].save_permanent("latest", forced_rewrite=True)
+
+
+def test_a_copy_follows_stop_tokens_scores_and_the_template_it_was_opened_with(family, tiny_folder):
+    parent = family[0]
+    parent.save_permanent("kept")
+    parent.benchmark("rouge", ROWS, max_tokens=2)
+    assert list(Path(parent.save_permanent("kept").model_path).glob("scores/*/*.jsonl"))
+    Path(parent.model_path, "generation_config.json").write_text('{"eos_token_id": [1, 77]}')
+    assert "77" in Path(parent.save_permanent("kept", True).model_path, "generation_config.json").read_text()
+    chatty = Model(tiny_folder("llama"), template_type="alpaca")
+    assert chatty.save_permanent("chatty").model_path == chatty.save_permanent("chatty").model_path
+    assert says(Model("chatty")) == says(chatty) != says(Model(tiny_folder("llama")))
+    assert Model("child@2").save_permanent().history == family[1].history
+
+
+def test_an_export_has_no_relative_path():
+    Data(ROWS).save("clients/acme/rows.jsonl")
+    tuned = Model(save_model("llama", Path("clients/acme/base"))).finetune("clients/acme/rows.jsonl", max_steps=1)
+    texts = [file.read_bytes() for file in tuned.export("merged").iterdir()]
+    assert any(b"rows.jsonl" in text for text in texts)
+    assert not any(b"acme" in text for text in texts)
+
+
 def test_two_processes_cannot_write_one_folder(tiny):
     with holding(Path("output/saved/saved_model/busy").absolute()), pytest.raises(InputError, match="Another process"):
         tiny().save_permanent("busy")

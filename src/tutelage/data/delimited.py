@@ -10,7 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from tutelage.data import limits
-from tutelage.data.headers import SAMPLE_ROWS, column_names, filled, first_unnamed, header_position
+from tutelage.data.headers import (
+    SAMPLE_ROWS,
+    column_names,
+    filled,
+    first_unnamed,
+    header_position,
+    say_if_rows_are_skipped,
+)
 from tutelage.data.lines import IndexedFile, Lines
 from tutelage.data.tables import Row
 from tutelage.errors import InputError
@@ -69,7 +76,8 @@ class DelimitedFile(IndexedFile):
         quoted_header = header.delimiter.join('"' + cell.replace('"', '""') + '"' for cell in header.cells)
         self._is_protected = lines.has_byte_order_mark and sample[:1] == [f"{quoted_header}\r\n"]
         cells = map(_unprotect, header.cells) if self._is_protected else header.cells
-        self._names = column_names(cells, f"{name}, line {header.position + 1}")
+        self._names = column_names(cells, where := f"{name}, line {header.position + 1}")
+        say_if_rows_are_skipped(list(islice(csv.reader(sample, delimiter=header.delimiter), header.position)), where)
         self.columns = [column for column in self._names if column]
         self._index(lines, header)
 

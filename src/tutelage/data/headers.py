@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from itertools import compress, count
+from itertools import compress, count, islice
 
 from tutelage.data.layout import USUAL_NAMES
 from tutelage.errors import InputError
+from tutelage.progress import say
 
 SAMPLE_ROWS = 200
+_MOST_DETAILS = 12  # rows above a header that only its names show to be one
 
 
 def filled(cells: list[str]) -> int:
@@ -28,10 +30,17 @@ def header_position(records: list[list[str]]) -> int:
         if len(cells) == 1 and cells[0].strip().isidentifier():
             break
         position += 1
-    if records and not _usual(records[position]):  # details may be as wide as a narrow table, and only names tell
-        below_gaps = (at for at in range(position + 2, len(records)) if not filled(records[at - 1]))
-        return next((at for at in below_gaps if _usual(records[at]) > 1), position)
-    return position
+    # Details may be as wide as a narrow table, and a note may make a row wider than its header. Only names tell.
+    opening = islice((at for at, cells in enumerate(records) if filled(cells)), _MOST_DETAILS + 1)
+    named = next((at for at in opening if _usual(records[at]) > 1), position)
+    is_apart = named == position + 1 or not filled(records[named - 1]) if records else False
+    return named if named < position or (is_apart and not _usual(records[position])) else position
+
+
+def say_if_rows_are_skipped(above: list[list[str]], where: str) -> None:
+    """A title or a few details are what they seem to be."""
+    if (rows := sum(filled(cells) > 1 for cells in above)) > 1:
+        say(f"{where} is taken for the header, so the {rows} rows of cells above it are not read.")
 
 
 def _usual(cells: list[str]) -> int:

@@ -79,7 +79,9 @@ def cell_text(value: Any, number_format: str = "") -> str:
         number = Decimal(int(value) if abs(value) < 2**53 and value == int(value) else f"{value:.15g}")
         if number_format.endswith("%"):
             return f"{(number * 100).normalize():f}%"
-        return f"{number:f}".zfill(len(number_format))
+        digits = f"{number:f}".zfill(places := number_format.count("0"))
+        is_code = digits.isdecimal() and len(digits) == places  # such as a postal one
+        return number_format.replace("0", "{}").format(*digits) if is_code else digits
     if isinstance(value, timedelta):
         minutes, seconds = divmod(abs(value).total_seconds(), 60)
         return f"{'-' * (value.days < 0)}{minutes // 60:.0f}:{minutes % 60:02.0f}:{seconds:02g}"
@@ -138,7 +140,8 @@ class Sheet(Spool):
         (top, left), records = sheet.start, self._texts(sheet, formats)
         sample = list(islice(records, headers.SAMPLE_ROWS))
         position = headers.header_position(sample)
-        names = headers.column_names(sample[position], f"{self._name}, row {top + position + 1}")
+        names = headers.column_names(sample[position], where := f"{self._name}, row {top + position + 1}")
+        headers.say_if_rows_are_skipped(sample[:position], where)
         merges: dict[int, list[tuple[int, int]]] = {}
         for (first, column), (last, _) in merged:
             if 0 <= column - left < sheet.width:

@@ -13,7 +13,7 @@ _STYLES = "xl/styles.xml"
 _FILLED = re.compile(rb'<(?:\w+:)?c\s(?=[^<>]*?\br="([A-Z]{1,3})(\d{1,9})")([^<>]*)(?<!/)>')
 _FORMULA = re.compile(rb"\s*<(?:\w+:)?f\b[^<>]*(?:/>|>[^<]*</[^<>]*>)\s*(?:<(?:\w+:)?(?:v|is)\b[^<>]*>([^<]*))?")
 _STYLE = re.compile(rb'\bs="(\d{1,9})"')
-_KEPT_FORMAT = re.compile(r"0{2,30}|0(\.0+)?%")  # without which "007" would be 7, and "50%" 0.5
+_KEPT_FORMAT = re.compile(r"0[0 -]{0,29}0|0(\.0+)?[ \xa0]?%")  # without which "007" would be 7, and "50%" 0.5
 
 
 def never_calculated(where: str) -> InputError:
@@ -65,5 +65,6 @@ def _kept_styles(archive: ZipFile) -> dict[int, str]:
     styles = ElementTree.fromstring(archive.read(_STYLES))
     own = {entry.get("numFmtId"): entry.get("formatCode", "") for entry in styles.findall("{*}numFmts/{*}numFmt")}
     codes = {"9": "0%", "10": "0.00%"} | own
-    used = (codes.get(entry.get("numFmtId"), "") for entry in styles.findall("{*}cellXfs/{*}xf"))
+    written = (codes.get(entry.get("numFmtId"), "") for entry in styles.findall("{*}cellXfs/{*}xf"))
+    used = (re.sub(r'["\\]|#,##', "", code.partition(";")[0]) for code in written)  # as it is for positive numbers
     return {index: code for index, code in enumerate(used) if _KEPT_FORMAT.fullmatch(code)}

@@ -7,7 +7,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from tutelage.export.privacy import without_paths
+from tutelage.export.privacy import last_name, without_paths
 from tutelage.store.lineage import lineage, scores, trained_prompt
 from tutelage.store.locate import ModelFiles
 
@@ -53,8 +53,11 @@ def public_lineage(files: ModelFiles) -> list[dict[str, Any]]:
     """The data's mapping is text that the model has learnt, so it stays as it is."""
     runs = []
     for run in lineage(files):
-        data = run["data"] and run["data"] | {"name": without_paths(run["data"]["name"])}
-        runs.append(without_paths(run) | {"data": data})
+        parent = run["parent"]
+        if not parent["revision"]:  # a folder, by whatever path
+            parent = parent | {field: last_name(parent[field]) for field in ("name", "location")}
+        data = run["data"] | {"name": " + ".join(map(last_name, run["data"]["name"].split(" + ")))}
+        runs.append(without_paths(run | {"parent": parent}) | {"data": data})
     return runs
 
 
@@ -79,7 +82,7 @@ def card(name: str, files: ModelFiles, use: str, template: str | None) -> str:
         pipeline_tag=task,
         tags=["tutelage", *dict.fromkeys(run["stage"] for run in runs)],
     )
-    parts = [f"---\n{header.to_yaml()}\n---", f"# {_code(without_paths(name))}"]
+    parts = [f"---\n{header.to_yaml()}\n---", f"# {_code(name if files.revision else last_name(name))}"]
     origin = f" Its base model is {_code(base)}, whose licence applies." if base else ""
     parts += [f"{'Trained' if runs else 'Exported'} with Tutelage.{origin}", "## Use"]
     parts.append(
@@ -117,7 +120,9 @@ def _score_rows(report: dict[str, Any]) -> Iterator[str]:
     for metric, score in report["metrics"].items():
         bounds = report["intervals"].get(metric) or [None]
         interval = "" if None in bounds else "{:.3f} to {:.3f}".format(*bounds)
-        task, label = (_code(without_paths(text)).replace("|", r"\|") for text in (report["task"], metric))
+        task, label = (
+            _code(last_name(text) if ".py:" in text else text).replace("|", r"\|") for text in (report["task"], metric)
+        )
         yield f"| {task} | {report['count']:,} | {label} | {score:.3f} | {interval} |"
 
 

@@ -12,6 +12,7 @@ from tutelage.store.dependents import check_no_dependents
 from tutelage.store.locate import ModelFiles
 from tutelage.store.manifest import MANIFEST, digest, read_manifest
 
+CARD = "README.md"
 _STAMP = re.compile(rb"Exported by Tutelage as [0-9a-f]{32}")
 
 
@@ -29,6 +30,8 @@ def checked_path(path: Any, options: ExportOptions) -> Path:
         raise InputError(f"{cause} is for gguf, but the format is hf. Set format to gguf.")
     if is_file and ('"' in path.name or not path.name.isprintable()):
         raise InputError(f"A Modelfile cannot refer to {path.name!r}. Choose a name without quotes or line breaks.")
+    if Path.cwd().is_relative_to(path):
+        raise InputError(f"{path} holds the working folder, which cannot be replaced. Choose a folder inside it.")
     return path
 
 
@@ -51,8 +54,19 @@ def folder_is_done(path: Path, stamp: str, forced: bool) -> bool:
         return True
     if added := present - set(record["files"]):
         raise InputError(f"{path} also holds {min(added)}, which would be lost. Move that, or choose another path.")
+    if has_own_card(path):
+        raise InputError(f"{path / CARD} has been edited, and would be lost. Move it, or choose another path.")
     check_no_dependents(path)
     return False
+
+
+def card_digest(content: bytes) -> str:
+    return digest({"content": content.hex()})
+
+
+def has_own_card(folder: Path) -> bool:
+    card = folder / CARD
+    return card.exists() and card_digest(card.read_bytes()) != read_manifest(folder)["export"]["card"]
 
 
 def file_is_done(path: Path, stamp: str, forced: bool) -> bool:

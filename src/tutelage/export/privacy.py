@@ -6,7 +6,7 @@ from typing import Any
 
 from tutelage.store.manifest import read_json, write_json
 
-_PLACE = re.compile(r"(?:[/~]|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\|\w+://)[^\n]*")
+_PLACE = re.compile(r"(?:[/~]|\.\.?[/\\]|[A-Za-z]:[/\\]|\\\\|\w+://)[^\n]*|[^\n]*[/\\][^\n/\\]*\.(?:jinja|json|py)\b.*")
 _SECRET = re.compile(r"(?:api_|hf_|use_auth_)?(?:key|token)")
 _LOCATION = re.compile(r".*(?:path|_file|_dir)")
 
@@ -17,9 +17,11 @@ def without_paths(value: Any) -> Any:
         return {without_paths(key): without_paths(each) for key, each in value.items() if not _SECRET.fullmatch(key)}
     if isinstance(value, list):
         return list(map(without_paths, value))
-    if isinstance(value, str) and _PLACE.fullmatch(value):
-        return re.split(r"[/\\@]", value.partition("?")[0].rstrip("/\\"))[-1]
-    return value
+    return last_name(value) if isinstance(value, str) and _PLACE.fullmatch(value) else value
+
+
+def last_name(place: str) -> str:
+    return re.split(r"[/\\@]" if "://" in place else r"[/\\]", place.partition("?")[0].rstrip("/\\"))[-1]
 
 
 def clean_configurations(folder: Path) -> None:

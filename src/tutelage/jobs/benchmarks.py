@@ -215,6 +215,7 @@ class Benchmark:
         model = self.open_model()
         if self.name is not None:
             self._record = {"model": {"name": self.name, **model.identity()}, "data": data}
+            self._record |= {} if self.is_api else {"stop_ids": model.stop_ids}
         return model
 
     def _note_prompts(self, chats: list[Conversation], **worked_out: Any) -> None:
@@ -273,7 +274,7 @@ class Benchmark:
         is_kept = self.reuses and not self.options.forced_rewrite and self._path.exists()
         if is_kept and not (report := kept(self._path)).failed:
             say(f"{self.name} has been graded on this already. To ask it again, set forced_rewrite.")
-            self._earlier = replace(report, record=report.record | {"model": model})
+            self._earlier = replace(report, record=report.record | {"model": model, "data_name": self._data_name})
         return self._earlier
 
 

@@ -10,7 +10,16 @@ from typing import Any
 from tutelage.errors import InputError
 from tutelage.export.architectures import architecture_of, context_of
 from tutelage.export.card import card, public_lineage, trained_system
-from tutelage.export.destinations import check_apart, checked_path, file_is_done, folder_is_done, stamp_of
+from tutelage.export.destinations import (
+    CARD,
+    card_digest,
+    check_apart,
+    checked_path,
+    file_is_done,
+    folder_is_done,
+    has_own_card,
+    stamp_of,
+)
 from tutelage.export.gguf_file import write_gguf
 from tutelage.export.hub import Repository
 from tutelage.export.modelfile import modelfile, ollama_difference
@@ -22,18 +31,14 @@ from tutelage.jobs.open_model import OpenModel
 from tutelage.network.quantization import BITS
 from tutelage.options import ExportOptions, PushOptions
 from tutelage.progress import say
-from tutelage.store.manifest import digest, read_manifest, write_manifest
+from tutelage.store.manifest import read_manifest, write_manifest
 from tutelage.store.slots import holding, put
-
-_CARD = "README.md"
 
 
 def export(open_model: Callable[[], OpenModel], name: str, path: Any, options: ExportOptions) -> Path:
     path = checked_path(path, options)
     job = _Export(open_model(), name, options)
     check_apart(path, job.model.files)
-    if Path.cwd().is_relative_to(path):
-        raise InputError(f"{path} holds the working folder, which cannot be replaced. Choose a folder inside it.")
     with holding(path):
         is_new = job.into_file(path) if path.suffix.lower() == ".gguf" else job.into_folder(path)
     say(f"Wrote {path}." if is_new else f"{path} already holds this export.")
@@ -53,19 +58,23 @@ def push_to_hub(open_model: Callable[[], OpenModel], name: str, repo_id: str, op
     return repository.url
 
 
+def check_exportable(config: Any, is_judge: bool, precision: str, options: ExportOptions) -> None:
+    if precision in BITS:
+        raise InputError(
+            f"precision={precision!r} cannot be exported. Leave it out, and for a small file set format to gguf and "
+            "quantization to q8_0 or q4_0."
+        )
+    if options.format == "gguf":
+        if is_judge:
+            raise InputError("A reward model or classifier cannot be exported as gguf. Export it as hf.")
+        architecture_of(config)
+
+
 class _Export:
     def __init__(self, model: OpenModel, name: str, options: ExportOptions) -> None:
         self.model, self._name, self._forced = model, name, options.forced_rewrite
         self._quantization = (options.quantization or "f16") if options.format == "gguf" else None
-        if model.options.precision in BITS:
-            raise InputError(
-                f"precision={model.options.precision!r} cannot be exported. Leave it out, and for a small file set "
-                "format to gguf and quantization to q8_0 or q4_0."
-            )
-        if self._quantization:
-            if isinstance(model, OpenJudge):
-                raise InputError("A reward model or classifier cannot be exported as gguf. Export it as hf.")
-            architecture_of(model.loader.config)
+        check_exportable(model.loader.config, isinstance(model, OpenJudge), model.options.precision, options)
         kind, manifest = model.renderer.saved_kind, model.files.manifest
         # A model without a template stays free to learn one.
         is_chosen = model.options.template_type != "auto" or "template" in manifest
@@ -73,7 +82,7 @@ class _Export:
         self._settings: dict[str, Any] = {key: manifest[key] for key in ("seq_len", "max_length") if key in manifest}
         self._settings |= {"template": kind} if kind and model.keeps_template else {}
         self._settings["template_kwargs"] = model.template_kwargs
-        identity = model.identity() | {"precision": None, "base": model.files.base.fingerprint}
+        identity = model.identity() | {"precision": None, "base": model.files.base.fingerprint, "stops": model.stop_ids}
         self._stamp = stamp_of(identity | {"settings": self._settings, "quantization": self._quantization})
 
     def into_folder(self, path: Path) -> bool:
@@ -92,7 +101,7 @@ class _Export:
                 self.model.loader.save_merged(self.model.least_vocabulary, scratch)
                 self.model.describe(scratch)
                 clean_configurations(scratch)
-            self._describe(scratch, [_CARD, *sorted(each.name for each in scratch.iterdir())])
+            self._describe(scratch, [CARD, *sorted(each.name for each in scratch.iterdir())])
             folder_is_done(path, self._stamp, self._forced)  # something may have been put there since
         return True
 
@@ -143,15 +152,15 @@ class _Export:
             shutil.rmtree(merged, ignore_errors=True)
 
     def _describe(self, folder: Path, names: list[str]) -> None:
-        with atomic(folder / _CARD) as scratch:
+        with atomic(folder / CARD) as scratch:
             scratch.write_text(self._card, encoding="utf-8", newline="")
-        record = {"stamp": self._stamp, "files": names, "card": _digest(self._card.encode())}
+        record = {"stamp": self._stamp, "files": names, "card": card_digest(self._card.encode())}
         write_manifest(folder, self._settings | {"ancestors": public_lineage(self.model.files), "export": record})
 
     def _update_card(self, folder: Path) -> None:
         """With later scores, unless the user has edited it."""
         record = read_manifest(folder)["export"]
-        if _digest((folder / _CARD).read_bytes()) == record["card"] != _digest(self._card.encode()):
+        if not has_own_card(folder) and record["card"] != card_digest(self._card.encode()):
             self._describe(folder, record["files"])
 
     @cached_property
@@ -164,7 +173,3 @@ class _Export:
         else:
             use = "seq2seq" if model.loader.config.is_encoder_decoder else "chat" if template else "text"
         return card(self._name, model.files, use, template)
-
-
-def _digest(content: bytes) -> str:
-    return digest({"content": content.hex()})

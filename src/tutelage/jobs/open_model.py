@@ -29,6 +29,7 @@ from tutelage.options import BackendOptions, GenerateOptions
 from tutelage.remote.cost import Prices, given_prices
 from tutelage.render import Renderer, choose_template
 from tutelage.render.messages import Tools
+from tutelage.store.manifest import FORMAT_VERSION, MANIFEST, read_manifest, write_json
 
 
 class OpenModel:
@@ -167,6 +168,12 @@ class OpenModel:
         names = ("bos_token_id", "pad_token_id", "decoder_start_token_id", "forced_bos_token_id")
         tokens = {name: getattr(self.loader.generation_config, name) for name in names}
         type(self.loader.generation_config)(**tokens, eos_token_id=self.renderer.stop_ids).save_pretrained(folder)
+
+    def write_template(self, folder: Path) -> None:
+        """Into a copy of the model's folder."""
+        self.describe(folder)
+        asking = {"template": self.renderer.saved_kind, "template_kwargs": self.template_kwargs}
+        write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION} | read_manifest(folder) | asking)
 
     def close(self) -> None:
         self.servers.stop()

@@ -1,5 +1,6 @@
 """What a benchmark asks of each row, and what it withholds as the reference."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -115,6 +116,8 @@ def references_of(chat: Conversation, task: Task, columns: list[str] | None = No
         if not texts and not chat.tool_calls:
             raise InputError(f"there is no reference answer, which {task.name} needs. Name its column with response=.")
         for text in texts:
+            if not text.isascii() and re.search("[\ud800-\udfff]", text):
+                raise InputError("the answer is not valid Unicode: it holds half of a surrogate pair. Repair it.")
             task.check_reference(text)
     return texts
 

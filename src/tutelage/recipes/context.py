@@ -1,5 +1,7 @@
 """What a step's fields stand for: options, files, and the results of earlier steps."""
 
+import glob
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,11 +14,13 @@ from tutelage.files import output_root
 from tutelage.model import Model
 from tutelage.options import ModelOptions, Options
 from tutelage.recipes.reading import Step
+from tutelage.store.locate import hash_files
 from tutelage.store.manifest import read_json, write_json
 
 Kind = Literal["data", "a language model", "a reward model", "scores", "a file"]
 ROLES = ("train", "valid", "test")
 OPENING = {"split", "data_type", "encoding"}  # the options of data that are no mapping
+_BEING_WRITTEN = "being written"  # which a kill leaves
 _SPLIT_OFF = ("train", "test")
 
 
@@ -25,6 +29,7 @@ class ToCome:
     """While a recipe is checked, what a step will give."""
 
     kind: Kind
+    config: Any = None  # of a model
 
 
 class Context:
@@ -36,6 +41,7 @@ class Context:
         self.name, self.steps, self.is_checking = name, [step.name for step in steps], True
         self.results: dict[str, Any] = {}
         self.kinds: dict[str, Kind] = {}
+        self._reserved: dict[Path, str] = {}
         self._written = output_root() / "recipes" / f"{name}.json"
 
     def fields(self, required: Sequence[str], own: Sequence[str], *groups: type[Options]) -> list[dict[str, Any]]:
@@ -50,7 +56,7 @@ class Context:
             if owner is not None and field in step.values:
                 owner[field] = step.values[field]
         for field in required:
-            if field not in step.values:
+            if step.values.get(field) in (None, [], ""):
                 cure = f"Give it, as in --set {step.unset[field]}=VALUE" if field in step.unset else "Add that field"
                 raise InputError(f"{field} is missing. {cure}.")
         return found
@@ -77,7 +83,10 @@ class Context:
         return result.part(role) if role else result
 
     def model(self, given: Any, setup: dict[str, Any], *kinds: Kind) -> Any:
-        ModelOptions.checked(setup)
+        if (template := str(ModelOptions.checked(setup).template_type)) not in ("auto", "own"):
+            from tutelage.render.kinds import template_source
+
+            template_source(None, template)
         if isinstance(found := self.earlier(given, *kinds), ToCome):
             return found
         if found is not None:
@@ -109,12 +118,44 @@ class Context:
         """Named from its identity, a result stays beside those of other settings, and is found again."""
         return f"{self.name}-{self.step.name}-{{id}}" if given is None else given
 
-    def claim(self, path: Path, is_forced: bool = False) -> None:
-        """After this the step may replace `path`. One that is there must be this recipe's own."""
-        place = str(path.expanduser().absolute())
-        written = read_json(self._written)["written"] if self._written.exists() else []
-        if place not in written:
-            if path.exists() and not is_forced and (path.is_file() or any(path.iterdir())):
-                raise InputError(f"{path} exists, and this recipe did not write it. Move it, or choose another name.")
-            if not self.is_checking:
-                write_json(self._written, {"written": [*written, place]})
+    def config_of(self, model: Model | ToCome) -> Any:
+        if isinstance(model, ToCome):
+            return model.config
+        return model._config or model._open_as_it_is().loader.config
+
+    def reserve(self, path: Path) -> None:
+        """While checking: no two steps have one result, and each has a folder to go in."""
+        if (other := self._reserved.setdefault(path.absolute(), self.step.name)) != self.step.name:
+            raise InputError(f"the step {other!r} writes {path} too. Choose another name.")
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise InputError(f"{path} cannot be written, as {folder} is no folder that takes files. Choose another.")
+
+    @contextmanager
+    def replacing(self, path: Path, is_forced: bool = False) -> Iterator[None]:
+        """The block may replace `path`, which must be as this recipe left it."""
+        self.reserve(path)
+        place, written = os.path.relpath(path), read_json(self._written) if self._written.exists() else {}
+        found = _content(path)
+        if found and not is_forced and written.get(place) not in (found, _BEING_WRITTEN):
+            how = (
+                "has changed since this recipe wrote it"
+                if place in written
+                else "exists, and this recipe did not write it"
+            )
+            raise InputError(f"{path} {how}. Move it, or choose another name.")
+        if self.is_checking:
+            yield
+            return
+        write_json(self._written, written | {place: _BEING_WRITTEN})
+        try:
+            yield
+        finally:
+            write_json(self._written, written | {place: _content(path)})
+
+
+def _content(path: Path) -> str | None:
+    """None where there is nothing to lose."""
+    if path.is_dir():
+        return hash_files(path, ("*.safetensors", "*.gguf", "*config.json")) if any(path.iterdir()) else None
+    return hash_files(path.parent, (glob.escape(path.name),)) if path.exists() else None

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from tutelage import grades
 from tutelage.data import Data, check_writable, write_rows
 from tutelage.errors import InputError
-from tutelage.export.destinations import checked_path
+from tutelage.export.destinations import check_apart, checked_path
 from tutelage.files import check_name, output_root
 from tutelage.model import Model
 from tutelage.options import (
@@ -25,6 +25,7 @@ from tutelage.places import places
 from tutelage.recipes.context import OPENING, ROLES, Context, Kind, ToCome
 from tutelage.store.manifest import name_for
 from tutelage.tasks import TASKS, get_task
+from tutelage.tasks.morality.bank import read_bank
 
 _WRITER: Kind = "a language model"
 _JUDGE: Kind = "a reward model"
@@ -72,17 +73,22 @@ def _finetune(context: Context) -> Any:
 
     from tutelage.training.trackers import check_installed
 
-    name_for(given["result_model_name"], {})
+    name_for(name := given["result_model_name"], {})
+    if "{id}" not in name:
+        context.reserve(Path(options.output_dir or output_root() / "training_results", name).expanduser())
     check_installed(options.log_with)
     if options.eval_task:
         get_task(options.eval_task)
-    if isinstance(model, Model) and not (model._config is not None and options.stage == "pretrain"):
-        model._open_judge(training=True) if options.stage == "reward" else model._open(options.stage)
+    if isinstance(model, ToCome) or (model._config is not None and options.stage == "pretrain"):
+        config = context.config_of(model)
+    else:
+        opened = model._open_judge(training=True) if options.stage == "reward" else model._open(options.stage)
+        config = opened.loader.config
     if isinstance(data, Data) and options.stage != "pretrain":
         deque(data.part("train").for_stage("reward" if options.stage == "rlhf" else options.stage), 0)
     elif isinstance(data, Data):
         next(iter(data.part("train").corpus(options.document_separator)), None)
-    return ToCome(_JUDGE if options.stage == "reward" else _WRITER)
+    return ToCome(_JUDGE if options.stage == "reward" else _WRITER, config)
 
 
 def _inference(context: Context) -> Any:
@@ -138,6 +144,8 @@ def _check_benchmark(task: Any, data: Any, options: BenchmarkOptions) -> None:
         options = options.model_copy(update={"reward": _function, "reward_label": None, "reward_input": None})
     grader = Grader(task, options, lambda given: given)
     check_data_is_given(grader, data)
+    if grader.kind == "morality" and str(options.bank).casefold() != "progressgym":  # which would be downloaded
+        read_bank(options.bank)
     if isinstance(data, Data) and grader.kind != "perplexity" and not isinstance(options.shots, ToCome):
         rows = Questions.of(data, options, grader.kind == "math").data
         for chat in rows.prompts():
@@ -147,17 +155,29 @@ def _check_benchmark(task: Any, data: Any, options: BenchmarkOptions) -> None:
 def _export(context: Context) -> Any:
     own, given, setup = context.fields(["model", "path"], [], ExportOptions, ModelOptions)
     options, model = ExportOptions.checked(given), context.model(own["model"], setup, _WRITER, _JUDGE)
-    context.claim(path := checked_path(own["path"], options), options.forced_rewrite)
-    return ToCome("a file") if context.is_checking else model.export(path, **given | {"forced_rewrite": True})
+    with context.replacing(path := checked_path(own["path"], options), options.forced_rewrite):
+        if not context.is_checking:
+            return model.export(path, **given | {"forced_rewrite": True})
+
+        from tutelage.jobs.exporting import check_exportable
+
+        check_exportable(context.config_of(model), _kind(model) == _JUDGE, setup.get("precision", "auto"), options)
+        if isinstance(model, Model):
+            check_apart(path, model._files)
+        return ToCome("a file")
 
 
 def _save(context: Context) -> Any:
     (own,) = context.fields(["model", "name"], ["forced_rewrite"])
     model, name = context.model(own["model"], {}, _WRITER, _JUDGE), check_name(str(own["name"]))
-    context.claim(places().model_save_path / name, own.get("forced_rewrite") is True)
-    if context.is_checking:
-        return model if isinstance(model, ToCome) else ToCome(_JUDGE if model._files.is_classifier else _WRITER)
-    return model.save_permanent(name, forced_rewrite=True)
+    with context.replacing(places().model_save_path / name, own.get("forced_rewrite") is True):
+        if context.is_checking:
+            return ToCome(_kind(model), context.config_of(model))
+        return model.save_permanent(name, forced_rewrite=True)
+
+
+def _kind(model: Model | ToCome) -> Kind:
+    return model.kind if isinstance(model, ToCome) else _JUDGE if model._files.is_classifier else _WRITER
 
 
 def _report(context: Context) -> Any:
@@ -198,9 +218,9 @@ def _rows(context: Context, given: Any) -> Any:
 def _write_rows(context: Context, output: Any, rows: Callable[[], Any]) -> None:
     if output is not None:
         check_writable(path := _path(output))
-        context.claim(path)
-        if not context.is_checking:
-            write_rows(rows(), path)
+        with context.replacing(path):
+            if not context.is_checking:
+                write_rows(rows(), path)
 
 
 def _function(given: str) -> Any:

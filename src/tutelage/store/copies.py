@@ -1,6 +1,9 @@
-"""A copy of a model that needs no other folder."""
+"""A copy of a model that needs no other folder: an adapter takes along a base that is not on the hub."""
 
+import json
+import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from tutelage.errors import InputError
@@ -9,37 +12,58 @@ from tutelage.store import scores
 from tutelage.store.dependents import check_no_dependents
 from tutelage.store.folders import ADAPTER_CONFIG, checkpoint_folder, checkpoint_steps, is_model
 from tutelage.store.locate import ModelFiles, likeness, with_base
-from tutelage.store.manifest import FORMAT_VERSION, MANIFEST, read_json, read_manifest, write_json
+from tutelage.store.manifest import FORMAT_VERSION, MANIFEST, METRICS, read_json, read_manifest, write_json
+from tutelage.store.runs import read_metrics
 from tutelage.store.slots import holding, put
 
 _BASE = "base"
 _FROM_THE_HUB = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.md", "LICENSE*"]
 
 
-def copy_model(files: ModelFiles, target: Path, forced_rewrite: bool, cure: str) -> None:
-    """An adapter takes along a base that is a folder. `cure` is for a name that another model has."""
-    source, base = _whole_folder(files), files.base
-    takes_base = files.is_adapter and base.revision is None
+def copy_model(
+    files: ModelFiles, target: Path, forced_rewrite: bool, cure: str, amend: Callable[[Path], None] | None = None
+) -> None:
+    """`cure` is for a name that another model has. `amend` changes the copy before it takes its name."""
+    source = _whole_folder(files)
+
+    def is_done(wanted: Path) -> bool:
+        if not os.path.lexists(target):
+            return False
+        if not is_model(target):
+            raise InputError(f"{target} exists and is not a model. Choose another name, or move it.")
+        if (not _takes_base(files) or is_model(target / _BASE)) and likeness(target) == likeness(wanted):
+            scores.take_along(files, target)
+            return True
+        if target.is_symlink():
+            raise InputError(f"{target} is a link to another model, which is never replaced. Remove the link first.")
+        if not forced_rewrite:
+            raise InputError(f"Another model is saved as {target}. {cure}")
+        check_no_dependents(target)
+        return False
+
     with holding(target):
-        if target.exists():
-            if not is_model(target):
-                raise InputError(f"{target} exists and is not a model. Choose another name, or move it.")
-            is_whole = not takes_base or is_model(target / _BASE)
-            if is_whole and likeness(target) == likeness(source):
-                return
-            if not forced_rewrite:
-                raise InputError(f"Another model is saved as {target}. {cure}")
-            check_no_dependents(target)
-        with atomic(target, put) as scratch:
-            copied: dict[tuple[int, int], Path] = {}
-            runs = [Path(), *(checkpoint_folder(Path(), step) for step in checkpoint_steps(source))]
-            for run in runs:
-                _copy_files(source / run, scratch / run, copied)
-                if takes_base and (scratch / run / ADAPTER_CONFIG).exists():
-                    _rest_on(scratch / run, target / _BASE, base.fingerprint)
-            if takes_base:
-                _copy_files(base.folder, scratch / _BASE, copied)
-            scores.take_along(files, scratch)
+        if amend or not is_done(source):
+            with atomic(target, lambda copy, _: (amend and is_done(copy)) or put(copy, target)) as scratch:
+                _fill(scratch, files, source, target)
+                if amend:
+                    amend(scratch)
+
+
+def _takes_base(files: ModelFiles) -> bool:
+    return files.is_adapter and files.base.revision is None
+
+
+def _fill(copy: Path, files: ModelFiles, source: Path, target: Path) -> None:
+    copied: dict[tuple[int, int], Path] = {}
+    for run in [Path(), *(checkpoint_folder(Path(), step) for step in checkpoint_steps(source))]:
+        _copy_files(source / run, copy / run, copied)
+        if _takes_base(files) and (copy / run / ADAPTER_CONFIG).exists():
+            _rest_on(copy / run, target / _BASE, files.base.fingerprint)
+    if _takes_base(files):
+        _copy_files(files.base.folder, copy / _BASE, copied)
+    if not (copy / METRICS).exists() and (rows := read_metrics(source)):  # a checkpoint's are its run's
+        (copy / METRICS).write_text("".join(f"{json.dumps(row)}\n" for row in rows), encoding="utf-8")
+    scores.take_along(files, copy)
 
 
 def _whole_folder(files: ModelFiles) -> Path:

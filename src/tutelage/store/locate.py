@@ -97,7 +97,7 @@ class ModelFiles:
     @cached_property
     def fingerprint(self) -> str:
         """Stands for the weights: a hub model's commit, or a hash of a folder's."""
-        return self.revision or _hash_files(self.folder, _CONTENT)
+        return self.revision or hash_files(self.folder, _CONTENT)
 
 
 def locate(name: str, model_path: str | Path | None = None, revision: str | None = None) -> ModelFiles:
@@ -109,7 +109,7 @@ def locate(name: str, model_path: str | Path | None = None, revision: str | None
     if step is not None and not is_model(Path(name)):
         runs = [(place, unfinished_folder(place)) for place in places]  # the second may be about to replace the first
         steps = ((checkpoint_folder(run, int(step)) for run in pair) for pair in runs)
-        if not (places := [found for pair in steps if (found := next(filter(is_model, pair), None))]):
+        if not (places := [own for pair in steps if (own := next(filter(is_model, pair), None))]):
             kept = sorted({kept for pair in runs for run in pair for kept in checkpoint_steps(run)})
             raise InputError(f"{stem!r} has no checkpoint of step {step}. Its kept steps are: {kept or 'none'}.")
     found = list(dict.fromkeys(place.resolve() for place in places if is_model(place)))
@@ -122,7 +122,7 @@ def locate(name: str, model_path: str | Path | None = None, revision: str | None
 
 def likeness(folder: Path) -> str:
     """Equal for copies of one model."""
-    return _hash_files(folder, (*_CONTENT, "*token*", "*.jinja"))
+    return hash_files(folder, (*_CONTENT, "*token*", "*.jinja", "generation_config.json"))
 
 
 def with_base(adapter_config: bytes, base: str) -> bytes:
@@ -169,7 +169,7 @@ def _on_hub(name: str, revision: str | None) -> ModelFiles:
     )
 
 
-def _hash_files(folder: Path, patterns: tuple[str, ...]) -> str:
+def hash_files(folder: Path, patterns: tuple[str, ...]) -> str:
     hasher = xxhash.xxh3_128()
     for path in sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}):
         if path.name == ADAPTER_CONFIG and (origin := read_manifest(folder).get("base_was_at")):

@@ -51,8 +51,9 @@ def paths_of(files: ModelFiles, fingerprint: str | None = None) -> list[Path]:
 
 def take_along(files: ModelFiles, copy: Path) -> None:
     for path in paths_of(files):
-        (folder := copy / _SCORES / path.parent.name).mkdir(parents=True, exist_ok=True)
-        shutil.copy2(path, folder)
+        if not (own := copy / _SCORES / path.parent.name / path.name).exists():
+            with atomic(own) as scratch:
+                shutil.copy2(path, scratch)
 
 
 def _in(folder: Path) -> list[Path]:

@@ -35,7 +35,7 @@ def test_the_positions_and_defaults_of_the_public_methods():
     ]
     assert list(positional(Model.inference).items()) == [
         *[("data", needed), ("result_data_name", None), ("backend", "auto"), ("batch_size_multiplier_log2", 0)],
-        ("temperature", 0.0),
+        *[("temperature", 0.0), ("max_tokens", None), ("purpose", "responses")],
     ]
 
 

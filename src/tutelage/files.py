@@ -46,7 +46,7 @@ def scratch_path(path: Path) -> Path:
 
 
 @contextmanager
-def atomic(path: Path, put: Callable[[Path, Path], object] = Path.replace) -> Iterator[Path]:
+def atomic(path: Path, put: Callable[[Path, Path], object] | None = None) -> Iterator[Path]:
     """Yield a scratch path to create as a file or a folder; it becomes `path` only if the block succeeds.
 
     A file replaces an existing one. A folder must be new, unless `put` can replace one.
@@ -59,7 +59,7 @@ def atomic(path: Path, put: Callable[[Path, Path], object] = Path.replace) -> It
             for file in filter(Path.is_file, [scratch, *scratch.rglob("*")]):
                 with file.open("rb+") as handle:
                     os.fsync(handle.fileno())
-            put(scratch, path)
+            (put or Path.replace)(scratch, path)
         finally:
             _remove(scratch)
 

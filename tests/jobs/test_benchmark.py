@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -159,6 +160,7 @@ def test_a_function_and_a_reward_model_grade_as_they_reward(tiny):
 )
 def test_a_killed_benchmark_resumes_and_another_call_does_not_take_its_work(tiny, monkeypatch, task, rows, options):
     whole, add, added = tiny().benchmark(task, rows, **options), Journal.add, []
+    shutil.rmtree("output/scores")
 
     def counting(journal, index, fields, **how):
         if len(added) == most:

@@ -215,6 +215,8 @@ def test_a_command_that_resumes_replaces_no_file_that_has_appeared_since(tiny_fo
 def test_rows_pass_through_without_being_held(monkeypatch, name):
     for module in ("tables", "journal"):
         monkeypatch.setattr(f"tutelage.data.{module}.SPOOL_BYTES_IN_MEMORY", 1000)
+    for module in ("tables", "lines"):
+        monkeypatch.setattr(f"tutelage.data.{module}.BLOCK_BYTES", 10_000)
     data = Data({"prompt": f"{index:2000}"} for index in range(2000))
 
     def work(journal):

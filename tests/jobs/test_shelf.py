@@ -139,7 +139,7 @@ def test_copies_keep_the_options_and_deep_ones_the_files(family, tiny):
         0,
         child.history,
     )
-    assert says(Model("child_v2")) == says(family[1])
+    assert says(Model("child_v2")) == says(child)
     assert Path(child.deep_copy(dest_full_name="other").model_path).parent.name == "rlhf_results"
     assert says(child.deep_copy("p", source_explicit_path=family[0].model_path)) != says(child)
     assert Model("child@2").save_permanent().model_name == "child-step-2"

@@ -261,7 +261,7 @@ def test_chat_keeps_the_turns_and_shows_control_characters_as_text(server, monke
     server.trouble = streamed
     monkeypatch.setattr("sys.stdin", io.StringIO("a\nb\\\nc\n/reset\nd\n"))
     assert main(["chat", "openai:m"]) == 0
-    assert capsys.readouterr().out.split() == ["\\x1b[2J1", "\\x1b[2J3", "\\x1b[2J1"]
+    assert capsys.readouterr().out.split() == ["\\u001b[2J1", "\\u001b[2J3", "\\u001b[2J1"]
     assert server.bodies[1]["messages"][2]["content"] == "b\nc"
     monkeypatch.setattr("sys.stdin", io.StringIO("a\nb\nc\n"))
     assert main(["chat", "openai:m", "--max-tokens", "2", "--prices", "0", "1e6", "--max-cost", "5"]) == 0

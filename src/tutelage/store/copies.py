@@ -41,9 +41,13 @@ def copy_model(
         check_no_dependents(target)
         return False
 
+    def put_unless_done(copy: Path, _: Path) -> None:
+        if not is_done(copy):
+            put(copy, target)
+
     with holding(target):
         if amend or not is_done(source):
-            with atomic(target, lambda copy, _: (amend and is_done(copy)) or put(copy, target)) as scratch:
+            with atomic(target, put_unless_done) as scratch:
                 _fill(scratch, files, source, target)
                 if amend:
                     amend(scratch)

@@ -16,6 +16,7 @@ _SOURCES = {
     "formats": "LLaMA-Factory's demo data (github.com/hiyouga/LLaMA-Factory)",
     "gsm8k": "GSM8K (github.com/openai/grade-school-math)",
     "instruct": "github.com/rasbt/LLMs-from-scratch",
+    "math": "MATH-500 (Hendrycks et al., 2021; Lightman et al., 2023)",
     "morality": "ProgressGym (github.com/PKU-Alignment/ProgressGym)",
     "sentiment": "SST-2 (Socher et al., 2013)",
     "shakespeare": "Tiny Shakespeare (github.com/karpathy/char-rnn)",
@@ -36,6 +37,22 @@ def first_rows(data: Path, name: str, count: int, keep: Callable[[dict[str, str]
     if len(rows) < count:
         raise BenchmarkError(f"{path} has {len(rows)} rows that suit the job and {count} are needed.")
     return rows[:count]
+
+
+def short_rows(data: Path, count: int) -> Rows:
+    """Of about 20 tokens: the start of a question, and its next words."""
+    texts = [row["question"].split() for row in first_rows(data, "gsm8k/train.jsonl", count)]
+    return [{"dialogue": " ".join(words[:10]), "summary": " " + " ".join(words[10:16])} for words in texts]
+
+
+def long_rows(data: Path, count: int) -> Rows:
+    """Of about 4,000 tokens: many dialogues, with the last one's summary."""
+    rows = first_rows(data, "dialogsum/dev.jsonl", 25 * count)
+    groups = (rows[at : at + 25] for at in range(0, len(rows), 25))
+    return [
+        {"dialogue": "\n".join(row["dialogue"] for row in own)[-12_800:], "summary": own[-1]["summary"]}
+        for own in groups
+    ]
 
 
 def dialogues(data: Path, count: int) -> Rows:

@@ -3,16 +3,16 @@
 import argparse
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 @torch.no_grad()
-def perplexity(name: str, file: Path, window: int, stride: int) -> float:
+def perplexity(model: Any, tokenizer: Any, text: str, window: int, stride: int) -> float:
     """There is no start token, so the first token is not scored. `stride` must be less than `window`."""
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    ids = AutoTokenizer.from_pretrained(name)(file.read_text("utf-8"), return_tensors="pt", verbose=False).input_ids
+    ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids.to(model.device)
     nats, start, done = 0.0, 0, 1
     while done < ids.shape[1]:
         inputs = ids[:, start : start + window]
@@ -27,4 +27,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for argument, kind in (("name", str), ("file", Path), ("window", int), ("stride", int)):
         parser.add_argument(argument, type=kind)
-    print(perplexity(**vars(parser.parse_args())))
+    given = parser.parse_args()
+    parts = (
+        AutoModelForCausalLM.from_pretrained(given.name, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(given.name),
+    )
+    print(perplexity(*parts, given.file.read_text("utf-8"), given.window, given.stride))

@@ -68,10 +68,11 @@ class Contest:
         folder = required(data, "pretrain/shakespeare/train.txt").parent
         self._work = Pretraining(str(folder.absolute()), machine["precision"], steps=0)
 
-    def measure_steps(self, steps: int, rounds: int) -> Result:
+    def measure_steps(self, steps: int, rounds: int, quick: bool) -> Result:
         """The same weights, windows and AdamW on both sides, so that the losses agree."""
         work = replace(self._work, steps=1 + steps, lr=PEER_RATES[0])
-        ours, peers = take_turns(lambda: self._run(work, None), lambda each: self._run(work, each), _SHORTLIST, rounds)
+        tried = _SHORTLIST[:1] if quick else _SHORTLIST
+        ours, peers = take_turns(lambda: self._run(work, None), lambda each: self._run(work, each), tried, rounds)
         result = Result(
             job=JOBS[0],
             model="GPT-2 of 4 layers, 512 wide",

@@ -45,6 +45,7 @@ class Comparison(Generic[R]):
     target: float  # the ratio to reach
     ours: Side[R]
     peers: list[Side[R]]
+    limit_seconds: float | None = None
 
     @property
     def best_peer(self) -> Side[R]:

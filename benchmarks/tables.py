@@ -11,15 +11,31 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
 
 
-def standing(result: Comparison[Any]) -> list[str]:
-    """The job, our seconds, the best peer's, the ratio and the target."""
-    seconds = (f"{side.seconds:.3g}" for side in (result.ours, result.best_peer))
-    return [result.job, *seconds, f"{result.ratio:.2f}x", f"{result.target:g}x"]
+def standings(results: list[Comparison[Any]]) -> str:
+    header = ["job", "Tutelage, s", "peer, s", "ratio", "target", "share of the limit", "GB, ours and its"]
+    return table([*header, "process, s", "fastest peer", "results"], list(map(_standing, results)))
 
 
-def label(side: Side[Any], named_by: str) -> str:
-    changed = ", ".join(f"{name}={value}" for name, value in side.settings.items() if name != named_by)
-    return f"{side.settings[named_by]}: {changed or 'defaults'}"
+def _standing(result: Comparison[Any]) -> list[str]:
+    sides = result.ours, result.best_peer
+    return [
+        f"`{result.job}`",
+        *(f"{side.seconds:.3g}" for side in sides),
+        f"{result.ratio:.2f}x",
+        f"{result.target:g}x",
+        f"{result.limit_seconds / result.ours.seconds:.0%}" if result.limit_seconds else "",
+        ", ".join(f"{side.peak_bytes / 1e9:.1f}" for side in sides),
+        ", ".join(f"{median(run.process_seconds for run in side.runs):.0f}" for side in sides),
+        label(result.best_peer) + " (a peer is absent)" * bool(getattr(result, "absent", ())),
+        "agree" if result.sound else "DIFFER",
+    ]
+
+
+def label(side: Side[Any]) -> str:
+    """The first of its settings names the peer."""
+    (_, name), *others = side.settings.items()
+    words = (key if value is True else f"no {key}" if value is False else f"{key}={value}" for key, value in others)
+    return f"{name}: {', '.join(words) or 'defaults'}"
 
 
 def measures(side: Side[Any], ours: Side[Any]) -> list[str]:

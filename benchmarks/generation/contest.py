@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.generation.jobs import Job
@@ -13,6 +14,7 @@ from benchmarks.generation.peers import Peers
 from benchmarks.generation.perplexity import Perplexities
 from benchmarks.generation.results import GenerationRun, Result, read_run
 from benchmarks.generation.settings import choices, for_precision
+from benchmarks.models import located
 from benchmarks.processes import OUR_PYTHON, run_worker
 from benchmarks.search import search
 from benchmarks.sides import Side, take_turns
@@ -24,24 +26,31 @@ _FINALISTS = 2  # for each peer
 @dataclass(frozen=True)
 class Contest:
     peers: Peers
-    precision: str
+    machine: dict[str, Any]
     rounds: int
     search: bool
+    quick: bool
     chosen: list[str] | None  # the peers to run, in place of each job's rivals
     perplexities: Perplexities
     _tokenized: dict[str, Generation] = field(default_factory=dict)
     _runs: defaultdict[str, list[GenerationRun]] = field(default_factory=lambda: defaultdict(list))
 
+    @property
+    def precision(self) -> str:
+        return self.machine["precision"]
+
     def plan(self, job: Job, data: Path, model: str | None) -> Callable[[], Result]:
-        work = replace(job.workload.work(data), model=model or job.workload.model)
-        wanted = [start for start in job.peers if start["peer"] in (self.chosen or job.rivals)]
+        work = replace(job.workload.work(data), model=located(model or job.workload.model))
+        names = self.chosen or job.rivals
+        wanted = [start for name in names for start in job.peers if start["peer"] == name]
+        wanted = wanted[:1] if self.quick and not self.peers.why_absent(wanted[0]["peer"]) else wanted
         absent = sorted({why for start in wanted if (why := self.peers.why_absent(start["peer"]))})
         if not (starts := [start for start in wanted if not self.peers.why_absent(start["peer"])]):
             raise BenchmarkError(" ".join([f"{job.name} has no peer to run against.", *absent]))
         for why in absent:
             print(f"{job.name}: {why}", file=sys.stderr)
         run_ours = partial(
-            run_tutelage, job.name, work, "generate_ours", {"precision": job.precision or self.precision}
+            run_tutelage, job.name, work, "generate_ours", {"precision": job.precision or self.precision} | job.options
         )
         if job.whole_process:
             warm_up, rows = job.workload.rows(data)
@@ -72,9 +81,13 @@ class Contest:
         candidates = [settings for start in starts for settings in self._finalists(job, tokenized, start)]
         ours, peers = take_turns(run_ours, run_peer, candidates, self.rounds)
         shown = [each for each in job.quantized_peers if each["peer"] in (self.chosen or [each["peer"]])]
+        shown = [] if self.quick else shown
+        asked = {"kind": "generation", "work": asdict(tokenized), "lengths": ours.runs[0].lengths}
+        asked |= {"machine": self.machine, "weight_bytes": 1 if job.precision else None}
         return Result(
+            limit_seconds=run_worker(OUR_PYTHON, "limit", asked)[0]["seconds"],
             job=job.name,
-            model=work.model,
+            model=Path(work.model).name,
             target=job.target,
             ours=ours,
             peers=peers,

@@ -1,6 +1,7 @@
 """What is timed. A job names its work, its target, and each peer's fastest settings as the search found them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from benchmarks.generation import workloads
 from benchmarks.generation.peers import CTRANSLATE2, LLAMA, TRANSFORMERS, VLLM
@@ -13,10 +14,13 @@ class Job:
     workload: workloads.Workload
     target: float  # the ratio to reach
     peers: tuple[Settings, ...]
-    rivals: tuple[str, ...]  # the peers that may be the fastest; the others run only when asked for
+    rivals: tuple[
+        str, ...
+    ]  # the peers that may be the fastest, the likeliest first; the others run only when asked for
     precision: str | None = None  # a quantization of ours
     quantized_peers: tuple[Settings, ...] = ()
     whole_process: bool = False
+    options: dict[str, Any] = field(default_factory=dict)  # of ours, where the job is about one
 
 
 _VLLM = {"peer": VLLM, "dtype": "float32"}
@@ -31,16 +35,29 @@ JOBS = {
     for job in (
         _SUMMARIES,
         replace(_SUMMARIES, name="summaries-int8", target=1.5, precision="int8", quantized_peers=_INT8_PEERS),
-        replace(_SUMMARIES, name="summaries-process", target=1.3, whole_process=True),
+        replace(_SUMMARIES, name="summaries-process", target=1.3, rivals=(LLAMA, VLLM), whole_process=True),
         Job(
             "fewshot",
             workloads.FEWSHOT,
             2.5,
             (_VLLM, _LLAMA | {"copy_prefix": True}, _CTRANSLATE2, _TRANSFORMERS),
-            (VLLM, LLAMA),
+            (LLAMA, VLLM),
         ),
         Job("t5", workloads.T5, 3, (_CTRANSLATE2 | {"batch": 8}, _TRANSFORMERS), (CTRANSLATE2, TRANSFORMERS)),
-        Job("single", workloads.SINGLE, 0.8, _ALL, (VLLM, LLAMA)),
+        Job("single", workloads.SINGLE, 0.8, _ALL, (LLAMA, VLLM)),
         Job("ragged", workloads.RAGGED, 1, _ALL, (VLLM, LLAMA)),
+        Job("gpt2", workloads.ON_GPT2, 1, _ALL, (CTRANSLATE2, LLAMA, VLLM)),
+        *(
+            Job(f"gpt2-{backend}", workloads.ON_GPT2, 1, (_TRANSFORMERS | own,), (TRANSFORMERS,), options=ours)
+            for backend, own, ours in [
+                ("transformers", {}, {"backend": "transformers"}),
+                ("serial", {"batch": 1}, {"backend": "serial"}),
+                ("deepspeed", {}, {"backend": "deepspeed", "num_processes": 2}),
+            ]
+        ),
+        Job("qwen3", workloads.ON_QWEN3, 1, _ALL, (LLAMA, CTRANSLATE2, VLLM)),
+        Job("bart", workloads.ON_BART, 1, (_CTRANSLATE2 | {"batch": 8}, _TRANSFORMERS), (CTRANSLATE2, TRANSFORMERS)),
+        Job("short", workloads.SHORT, 1, _ALL, (CTRANSLATE2, VLLM)),
+        Job("long", workloads.LONG, 1, _ALL, (LLAMA, VLLM)),
     )
 }

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.errors import BenchmarkError
-from benchmarks.processes import ROOT, run_worker
+from benchmarks.models import MADE
+from benchmarks.processes import run_worker
 from benchmarks.workers.protocol import Generation, Settings
 
 VLLM, LLAMA, CTRANSLATE2, TRANSFORMERS = "vllm", "llama.cpp", "ctranslate2", "transformers"
@@ -23,7 +24,6 @@ WORKERS = {
     CTRANSLATE2: "generate_ctranslate2",
     TRANSFORMERS: "generate_transformers",
 }
-_CONVERTED = ROOT / ".converted"
 _LLAMA_SERVER = "build/bin/llama-server"
 # Without the first three, vLLM reaches for outside addresses.
 _VLLM_VARIABLES = {
@@ -69,11 +69,11 @@ class Peers:
 
     def _converted(self, model: str, kind: str, converter: list[str]) -> str:
         files = [(str(path), path.stat().st_mtime_ns) for path in sorted(Path(model).iterdir())]
-        target = _CONVERTED / f"{hashlib.sha256(repr(files).encode()).hexdigest()[:12]}-{kind}"
+        target = MADE / f"{hashlib.sha256(repr(files).encode()).hexdigest()[:12]}-{kind}"
         if not target.exists():
             print(f"Converting the model to {target}", file=sys.stderr)
-            _CONVERTED.mkdir(exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=_CONVERTED) as folder:  # an interrupted conversion is done again
+            MADE.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=MADE) as folder:  # an interrupted conversion is done again
                 partial = Path(folder, kind)
                 done = subprocess.run([self.python, *converter, partial], capture_output=True, text=True)
                 if done.returncode:

@@ -21,7 +21,7 @@ class Costs:
     sound = True
 
     def to_dict(self) -> dict[str, Any]:
-        return {"job": "perplexity", **asdict(self)}
+        return {"job": "quantization", **asdict(self)}
 
     def markdown(self) -> str:
         rows = []

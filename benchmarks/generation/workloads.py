@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.data import SMOLLM2, SUMMARIZE, Rows, dialogues, first_rows
+from benchmarks.data import SMOLLM2, SUMMARIZE, Rows, dialogues, first_rows, long_rows, short_rows
+from benchmarks.models import BART, GPT2, QWEN3
 from benchmarks.workers.protocol import Generation
 
 _WARM_UP = 8  # prompts
@@ -25,24 +26,13 @@ class Workload:
         return Generation(self.model, warm_up, prompts, **self.sampling)
 
 
-def scaling(count: int) -> Workload:
-    """Short prompts and few tokens, so that many can be run."""
-
-    def read(data: Path) -> tuple[Rows, Rows]:
-        problems = first_rows(data, "gsm8k/train.jsonl", _WARM_UP + count)
-        rows = [{"text": " ".join(row["question"].split()[:20])} for row in problems]
-        return rows[:_WARM_UP], rows[_WARM_UP:]
-
-    return Workload("scaling", SMOLLM2, read, "{text}", _exactly(8))
-
-
 def _exactly(tokens: int) -> dict[str, Any]:
     return {"max_tokens": tokens, "min_tokens": tokens}
 
 
-def _dialogues(count: int) -> Callable[[Path], tuple[Rows, Rows]]:
+def _dialogues(count: int, source: Callable[[Path, int], Rows] = dialogues) -> Callable[[Path], tuple[Rows, Rows]]:
     def read(data: Path) -> tuple[Rows, Rows]:
-        rows = [{"dialogue": row["dialogue"]} for row in dialogues(data, count + min(count, _WARM_UP))]
+        rows = [{"dialogue": row["dialogue"]} for row in source(data, count + min(count, _WARM_UP))]
         return rows[count:], rows[:count]
 
     return read
@@ -76,3 +66,8 @@ FEWSHOT = Workload(
 T5 = Workload("t5", "google/flan-t5-base", _dialogues(32), SUMMARIZE, _exactly(48))
 SINGLE = Workload("single", SMOLLM2, _dialogues(1), SUMMARIZE, _exactly(256))
 RAGGED = Workload("ragged", SMOLLM2, _mixture, "{text}", {"max_tokens": 128})
+ON_GPT2 = Workload("gpt2", GPT2, _dialogues(16), SUMMARIZE, _exactly(32))
+ON_QWEN3 = Workload("qwen3", QWEN3, _dialogues(4), SUMMARIZE, _exactly(32))
+ON_BART = Workload("bart", BART, _dialogues(16), SUMMARIZE, _exactly(32) | {"forced": 1})
+SHORT = Workload("short", GPT2, _dialogues(256, short_rows), "{dialogue}", _exactly(8))
+LONG = Workload("long", SMOLLM2, _dialogues(1, long_rows), SUMMARIZE, _exactly(32))

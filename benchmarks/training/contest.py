@@ -1,13 +1,15 @@
-"""Measures one training job."""
+"""Measures the training jobs. Those with the same work share the peer's runs."""
 
 import sys
-from dataclasses import asdict, dataclass, replace
+from collections import Counter, defaultdict
+from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from benchmarks.errors import BenchmarkError
+from benchmarks.models import located
 from benchmarks.processes import OUR_PYTHON, peer_python, run_worker
 from benchmarks.search import search
 from benchmarks.sides import Side, take_turns
@@ -26,25 +28,32 @@ class Contest:
     rounds: int
     search: bool
     defaults: bool
+    quick: bool
+    _runs: defaultdict[str, list[TrainingRun]] = field(default_factory=lambda: defaultdict(list))
 
     def measure(self, job: Job, work: Work) -> Result:
+        work, turns = replace(work, model=located(work.model)), Counter[str]()
+
         def run_ours() -> TrainingRun:
-            return _run(job, OUR_PYTHON, job.our_worker, work, {})
+            return _run(job, OUR_PYTHON, job.our_worker, work, job.options)
 
         def run_peer(settings: Settings) -> TrainingRun:
-            return self._run_peer(job, work, settings)
+            runs, turn = self._runs[repr((work, settings))], turns[repr(settings)]
+            turns[repr(settings)] += 1
+            if turn == len(runs):
+                runs.append(self._run_peer(job, work, settings))
+            return runs[turn]
 
         # This also reads the model once, so that neither side pays for a download or a cold disk.
-        flops = run_worker(OUR_PYTHON, "sft_flops", {"work": asdict(work), "settings": {}})[0]["flops"]
-        candidates = self._candidates(job, work)
-        ours, peers = take_turns(run_ours, run_peer, candidates, self.rounds)
+        limit = run_worker(OUR_PYTHON, "limit", {"kind": "training", "work": asdict(work), "machine": self.machine})[0]
+        ours, peers = take_turns(run_ours, run_peer, self._candidates(job, work), self.rounds)
         if self.defaults:
             peers.append(Side(job.peer_defaults(), [run_peer(job.peer_defaults())]))
         return Result(
             job=job.name,
             model=job.model,
             target=job.target,
-            limit_seconds=fmean(flops[1:]) / self.machine["peak_flops"] if job.stage == "sft" else None,
+            limit_seconds=limit["seconds"],
             compared="reward" if job.stage in ("ppo", "grpo") else "loss",
             tolerances=loss_tolerances(work.algo, work.precision, work.steps, work.stage),
             ours=ours,
@@ -58,7 +67,7 @@ class Contest:
     def _candidates(self, job: Job, work: Work) -> list[Settings]:
         shortlist = job.peer_shortlist(self.machine["device"])
         if not self.search:
-            return shortlist
+            return shortlist[:1] if self.quick else shortlist
         short_work = replace(work, rows=work.rows[: _SEARCH_STEPS * work.batch_size])
 
         def seconds(settings: Settings) -> float:

@@ -1,14 +1,17 @@
 """What is timed. A job names its work, the worker for each side, and the settings that its peer may choose from."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
-from benchmarks.data import SMOLLM2, SUMMARIZE, dialogues
+from benchmarks.data import SMOLLM2, SUMMARIZE, Rows, dialogues, long_rows, short_rows
+from benchmarks.models import BART, GPT2, JUDGE, QWEN3
 from benchmarks.workers.protocol import Settings, Work
 
 BATCH_SIZE = 8
 # On a CPU, TRL's chunked head scores every position and does so again for the gradient, so plain Trainer may win.
-_DECODER_TRAINERS = ("SFTTrainer", "Trainer")
+_DECODER_TRAINERS = ("Trainer", "SFTTrainer")
 
 
 @dataclass(frozen=True)
@@ -18,23 +21,27 @@ class Job:
     algo: str
     lr: float
     target: float  # the ratio to reach
-    trainers: tuple[str, ...]  # the peer's classes that can do the job, the usual one first
+    trainers: tuple[str, ...]  # the peer's classes that can do the job, the fastest first
     stage: str = "sft"
     batch_size: int = BATCH_SIZE
-    micro_batches: tuple[int, ...] = (1, 2)  # the peer's best on a CPU
+    micro_batches: tuple[int, ...] = (1, 2)  # the peer's best on a CPU, the fastest first
     our_worker: str = "train_ours"
     peer_worker: str = "train_peer"
     peer_pins: str | None = None  # where the peer needs an environment of its own
+    rows: Callable[[Path, int], Rows] = dialogues
+    prompt: str = SUMMARIZE
+    options: dict[str, Any] = field(default_factory=dict)  # of ours, where the job is about one
+    most_steps: int | None = None  # where a step is very long
 
     def work(self, data: Path, steps: int, precision: str) -> Work:
         """The rows and options for one warm-up step and `steps` timed ones."""
-        rows = dialogues(data, self.batch_size * (1 + steps))
-        if self.stage == "dpo":
+        rows = self.rows(data, self.batch_size * (1 + min(steps, self.most_steps or steps)))
+        if self.stage in ("dpo", "kto", "reward"):
             rows = [row | {"other": rows[at - 1]["summary"]} for at, row in enumerate(rows)]
-        return Work(self.model, self.algo, self.lr, precision, self.batch_size, SUMMARIZE, rows, self.stage)
+        return Work(self.model, self.algo, self.lr, precision, self.batch_size, self.prompt, rows, self.stage)
 
     def peer_defaults(self) -> Settings:
-        return {"trainer": self.trainers[0]}
+        return {"trainer": self.trainers[-1]}
 
     def peer_shortlist(self, device: str) -> list[Settings]:
         """The likeliest winners of the search. A CPU gains from having no padding, an accelerator from large passes."""
@@ -62,11 +69,14 @@ class Job:
         return [*choices, [{"torch_compile": True}]]
 
 
+_SFT = Job("sft-lora", SMOLLM2, "lora", lr=5e-4, target=3, trainers=_DECODER_TRAINERS)
+_OTHER = replace(_SFT, target=2, batch_size=4)
+_GPT2 = replace(_OTHER, name="sft-gpt2", model=GPT2, algo="full_param", lr=5e-5, micro_batches=(2, 1))
 JOBS = {
     job.name: job
     for job in (
         Job("sft-full", SMOLLM2, "full_param", lr=5e-5, target=3, trainers=_DECODER_TRAINERS),
-        Job("sft-lora", SMOLLM2, "lora", lr=5e-4, target=3, trainers=_DECODER_TRAINERS),
+        _SFT,
         Job("t5-lora", "google/flan-t5-base", "lora", lr=5e-4, target=2.5, trainers=("Seq2SeqTrainer",)),
         Job("dpo-lora", SMOLLM2, "lora", lr=2e-5, target=5, trainers=("DPOTrainer",), stage="dpo"),
         Job("grpo", SMOLLM2, "lora", 2e-5, 8, ("GRPOTrainer",), stage="grpo", batch_size=2, micro_batches=(2, 4)),
@@ -78,9 +88,23 @@ JOBS = {
             3,
             ("PPOTrainer",),
             stage="ppo",
-            micro_batches=(2, 8),
+            micro_batches=(8, 2),
             peer_worker="ppo_peer",
             peer_pins="peers-ppo",
         ),
+        replace(_OTHER, name="kto-lora", lr=2e-5, trainers=("KTOTrainer",), stage="kto", micro_batches=(2, 4)),
+        replace(
+            _OTHER, name="reward", model=JUDGE, algo="full_param", lr=2e-5, trainers=("RewardTrainer",), stage="reward"
+        ),
+        replace(_OTHER, name="sft-qlora", algo="qlora"),
+        _GPT2,
+        *(
+            replace(_GPT2, name=f"sft-gpt2-{backend}", target=1, options={"backend": backend, "num_processes": 2})
+            for backend in ("ddp", "fsdp", "deepspeed")
+        ),
+        replace(_OTHER, name="sft-qwen3", model=QWEN3, lr=5e-5, batch_size=2),
+        replace(_OTHER, name="sft-bart", model=BART, trainers=("Seq2SeqTrainer",), micro_batches=(2, 1)),
+        replace(_GPT2, name="sft-short", batch_size=32, micro_batches=(16, 8), rows=short_rows, prompt="{dialogue}"),
+        replace(_OTHER, name="sft-long", batch_size=1, micro_batches=(1,), rows=long_rows, most_steps=1),
     )
 }

@@ -1,11 +1,11 @@
 """`qlora-3b`: the memory that a large model trains in. `forecasts`: dry runs against the runs that they foretell."""
 
-import tempfile
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from benchmarks.data import SMOLLM2, SUMMARIZE, dialogues, required
+from benchmarks.data import SUMMARIZE, dialogues, required
+from benchmarks.models import LLAMA_3B, located
 from benchmarks.processes import OUR_PYTHON, run_worker
 from benchmarks.tables import Listing
 
@@ -19,12 +19,10 @@ def measure(job: str, data: Path, precision: str) -> Listing:
 
 
 def _qlora(talks: list[dict[str, str]], precision: str) -> Listing:
-    with tempfile.TemporaryDirectory() as folder:
-        count = run_worker(OUR_PYTHON, "random_llama", {"folder": folder, "tokenizer": SMOLLM2})[0]["parameters"]
-        options = {"algo": "qlora", "max_steps": 2, "batch_size": 1}
-        work = {"model": folder, "precision": precision, "rows": talks[:2], "options": options}
-        reply, _, peak = run_worker(OUR_PYTHON, "finetune_ours", work)
-    row = {"parameters": f"{count:,}", "peak GB": round(peak / 1e9, 2), "whole run, s": round(reply["seconds"])}
+    options = {"algo": "qlora", "max_steps": 2, "batch_size": 1}
+    work = {"model": located(LLAMA_3B), "precision": precision, "rows": talks[:2], "options": options}
+    reply, _, peak = run_worker(OUR_PYTHON, "finetune_ours", work)
+    row = {"peak GB": round(peak / 1e9, 2), "whole run, s": round(reply["seconds"])}
     steps = {name: [round(each[name], 2) for each in reply["history"]] for name in ("loss", "tokens", "ms_per_batch")}
     return Listing("qlora-3b", [row | steps], peak < _MOST_BYTES)
 

@@ -21,7 +21,6 @@ class TrainingRun(Run):
 
 @dataclass(frozen=True, kw_only=True)
 class Result(Comparison[TrainingRun]):
-    limit_seconds: float | None
     compared: str = "loss"
     tolerances: list[float]
 
@@ -44,7 +43,7 @@ def loss_tolerances(algo: str, precision: str, steps: int, stage: str = "sft") -
     if stage in ("ppo", "grpo"):
         return [_SAMPLING] * steps
     first = _ROUNDING[precision]
-    later = first + _LORA_INITIALIZATION if algo == "lora" else first
+    later = first + _LORA_INITIALIZATION if algo != "full_param" else first
     return [first] + [later] * (steps - 1)
 
 

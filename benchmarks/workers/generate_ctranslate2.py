@@ -32,9 +32,11 @@ def main() -> None:
         if work.temperature:
             options |= {"sampling_topk": 0, "sampling_topp": work.top_p, "sampling_temperature": work.temperature}
         if encoder_decoder:
-            lengths = {"max_decoding_length": work.max_tokens, "min_decoding_length": work.min_tokens}
+            lengths = {"max_decoding_length": work.forced + work.max_tokens}
+            lengths |= {"min_decoding_length": work.forced + work.min_tokens}
+            options |= {"target_prefix": [["<s>"]] * len(prompts)} if work.forced else {}
             results = engine.translate_batch(prompts, max_input_length=0, **lengths, **options)
-            return [[ids[word] for word in result.hypotheses[0]] for result in results]
+            return [[ids[word] for word in result.hypotheses[0][work.forced :]] for result in results]
         if settings.get("static_prompt"):
             length = min(shared_length(prompts), min(map(len, prompts)) - 1)
             options["static_prompt"], prompts = prompts[0][:length], [prompt[length:] for prompt in prompts]

@@ -9,10 +9,11 @@ from tutelage import Model
 
 def main() -> None:
     work, settings = read_generation()
-    model = Model(work.model, precision=settings["precision"])
+    model = Model(work.model, precision=settings.pop("precision"))
 
     def generate(work: Generation) -> Answers:
-        return [answer.token_ids for group in model.generate(work.prompts, **work.sampling) for answer in group]
+        groups = model.generate(work.prompts, **work.sampling, **settings)
+        return [answer.token_ids for group in groups for answer in group]
 
     time_generation(work, generate, {"tutelage": version("tutelage")})
 

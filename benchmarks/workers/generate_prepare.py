@@ -5,15 +5,16 @@ from pathlib import Path
 import transformers
 
 from benchmarks.workers.protocol import read_generation, write_reply
-from benchmarks.workers.tokens import prompt_ids
+from benchmarks.workers.tokens import model_class, prompt_ids
 
 
 def main() -> None:
     work, _ = read_generation()
     tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
     encoder_decoder = transformers.AutoConfig.from_pretrained(work.model).is_encoder_decoder
-    kind = transformers.AutoModelForSeq2SeqLM if encoder_decoder else transformers.AutoModelForCausalLM
-    kind.from_pretrained(work.model)  # so that no side pays for a download or a cold disk
+    model_class(transformers.AutoConfig.from_pretrained(work.model)).from_pretrained(
+        work.model
+    )  # so that no side pays for a download or a cold disk
     write_reply(
         model=str(Path(transformers.utils.cached_file(work.model, "config.json")).parent),
         warm_up=[prompt_ids(tokenizer, prompt, encoder_decoder) for prompt in work.warm_up],

@@ -7,12 +7,13 @@ import transformers
 
 from benchmarks.workers.generate_timed import time_generation
 from benchmarks.workers.protocol import Answers, Generation, read_generation
+from benchmarks.workers.tokens import model_class
 
 
 def main() -> None:
     work, settings = read_generation()
-    encoder_decoder = transformers.AutoConfig.from_pretrained(work.model).is_encoder_decoder
-    kind = transformers.AutoModelForSeq2SeqLM if encoder_decoder else transformers.AutoModelForCausalLM
+    config = transformers.AutoConfig.from_pretrained(work.model)
+    encoder_decoder, kind = config.is_encoder_decoder, model_class(config)
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     model = kind.from_pretrained(work.model, dtype=settings["dtype"]).to(device)
     side = "right" if encoder_decoder else "left"
@@ -26,11 +27,12 @@ def main() -> None:
         sampling = {"do_sample": True, "temperature": work.temperature, "top_p": work.top_p, "top_k": 0}
         output = model.generate(
             **inputs,
-            max_new_tokens=work.max_tokens,
-            min_new_tokens=work.min_tokens,
+            **{"num_beams": 1, "no_repeat_ngram_size": 0, "forced_eos_token_id": None, "early_stopping": False},
+            max_new_tokens=work.forced + work.max_tokens,
+            min_new_tokens=work.forced + work.min_tokens,
             **(sampling if work.temperature else {"do_sample": False}),
         )
-        rows = output[:, 1 if encoder_decoder else inputs["input_ids"].shape[1] :].tolist()
+        rows = output[:, 1 + work.forced if encoder_decoder else inputs["input_ids"].shape[1] :].tolist()
         return [row[: row.index(end) + 1] if end in row else row for row in rows]
 
     def generate(work: Generation) -> Answers:

@@ -1,4 +1,4 @@
-"""Describes the machine, settles the precision and measures the peak rate of matrix products."""
+"""Describes the machine, settles the precision and measures the peak rates of matrix products and of reading memory."""
 
 import platform
 import re
@@ -21,7 +21,8 @@ def main() -> None:
         precision = "bf16" if _has_bf16(device) else "fp32"
     peak = _peak_flops(device, torch.bfloat16 if precision == "bf16" else torch.float32)
     threads = torch.get_num_threads()
-    write_reply(description=_description(device), device=device, precision=precision, peak_flops=peak, threads=threads)
+    rates = {"peak_flops": peak, "bytes_per_second": _bytes_per_second(device)}
+    write_reply(description=_description(device), device=device, precision=precision, threads=threads, **rates)
 
 
 def _cpu_info(field: str) -> str:
@@ -54,6 +55,15 @@ def _peak_flops(device: str, dtype: torch.dtype) -> float:
             products.append(partial(torch.nn.functional.linear, left.to_mkldnn(), right.to_mkldnn()))
         rates += [2 * size**3 / _best_seconds(product) for product in products]
     return max(rates)
+
+
+def _bytes_per_second(device: str) -> float:
+    """Several streams at once, in huge pages, are read fastest."""
+    from tutelage.network.pages import lasting_zeros
+
+    table = lasting_zeros((2**14, 2**14), torch.float32, torch.device(device)).fill_(1)
+    reads: list[Callable[[], object]] = [table.sum, partial(torch.mv, table, table[0])]
+    return table.nbytes / min(map(_best_seconds, reads))
 
 
 def _best_seconds(product: Callable[[], object]) -> float:

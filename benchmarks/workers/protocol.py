@@ -10,7 +10,7 @@ from typing import Any
 Settings = dict[str, Any]  # the peer's options for speed; one that is absent has the peer's default
 Answers = list[list[int]]  # the new tokens of each answer, end token included; a prompt's n answers are adjacent
 OPENING = 16  # the tokens of a warm-up's answers, and those by which two sides' answers are compared
-ROLLOUT_TOKENS, GROUP = 48, 8
+ROLLOUT_TOKENS, GROUP, PPO_EPOCHS = 48, 8, 4
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class Generation:
     n: int = 1
     temperature: float = 0.0
     top_p: float = 1.0
+    forced: int = 0  # the tokens that a model such as BART opens every answer with, which are no part of it
 
     @property
     def sampling(self) -> dict[str, Any]:
@@ -83,6 +84,13 @@ def characters_per_token(
 ) -> list[float]:
     """A reward that costs nothing, and whose mean shows that two sides sample alike."""
     return [len(text) / ROLLOUT_TOKENS for text in completions]
+
+
+def labelled(rows: list[dict[str, str]]) -> list[dict[str, Any]]:
+    """Every second row gets another's summary, as a bad answer."""
+    return [
+        row | {"summary": row["other" if at % 2 else "summary"], "label": not at % 2} for at, row in enumerate(rows)
+    ]
 
 
 def shared_length(sequences: Sequence[Sequence[Any]]) -> int:

@@ -1,20 +1,35 @@
-"""A benchmark that reads log-probabilities, through Tutelage's public interface."""
+"""A scoring job, through Tutelage's public interface."""
 
+import time
 from importlib.metadata import version
+from typing import Any
 
-from benchmarks.workers.clock import now
+import tutelage
 from benchmarks.workers.protocol import read_request, write_reply
-from tutelage import Model
 
 
 def main() -> None:
     request = read_request()
-    model = Model(request["model"], precision=request["precision"])
-    model.benchmark("choice", [{"prompt": "Warm up.", "choices": ["Yes", "No"], "answer": 0}])
-    start = now()
-    report = model.benchmark(request["task"], **request["options"], forced_rewrite=True)
-    values = [row.get("shares") or row["logprob"] for row in report.rows]
-    write_reply(seconds=now() - start, values=values, versions={"tutelage": version("tutelage")})
+    job = request["job"]
+    model: Any = request["model"] and tutelage.Model(request["model"], precision=request["precision"])
+
+    def scored(asked: list[list[str]]) -> list[list[float]]:
+        if job == "score":
+            return [[value] for value in model.score(*map(list, zip(*asked, strict=True)))]
+        report = tutelage.grade(job, [{"predict": answer, "reference": reference} for answer, reference in asked])
+        return [[report.metrics["accuracy"]]] if job == "math" else [[row["score"]] for row in report.rows]
+
+    if "asked" in request:
+        scored([["So it is $\\boxed{x + x}$.", "2x"]])
+    else:
+        model.benchmark("choice", [{"prompt": "Warm up.", "choices": ["Yes", "No"], "answer": 0}])
+    start = time.perf_counter()
+    if "asked" in request:
+        values = scored(request["asked"])
+    else:
+        rows = model.benchmark(job, **request["options"]).rows
+        values = [row.get("shares") or row.get("logprob") or [row["loss"]] for row in rows]
+    write_reply(seconds=time.perf_counter() - start, values=values, versions={"tutelage": version("tutelage")})
 
 
 if __name__ == "__main__":

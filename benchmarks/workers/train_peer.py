@@ -14,9 +14,10 @@ from benchmarks.workers.protocol import (
     Settings,
     Work,
     characters_per_token,
+    labelled,
     read_work,
 )
-from benchmarks.workers.tokens import tokenized_steps
+from benchmarks.workers.tokens import IGNORED, model_class, pair_ids, tokenized_steps
 
 _PASSED_ON = ("activation_checkpointing", "padding_free", "torch_compile")
 
@@ -35,14 +36,17 @@ class ReportSteps(transformers.TrainerCallback):
 def main() -> None:
     work, settings = read_work()
     tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model = _load(work, settings)
     steps = (
         tokenized_steps(work, tokenizer, model.config.is_encoder_decoder)
         if work.stage == "sft"
         else _texts(work, tokenizer)
     )
-    if settings.get("sort_by_length"):  # within a step, which saves padding and leaves the update as it is
-        steps = [sorted(step, key=lambda example: len(example.get("input_ids") or example["prompt"])) for step in steps]
+    if (
+        settings.get("sort_by_length") and work.stage != "kto"
+    ):  # within a step, which saves padding and leaves the update as it is
+        steps = [sorted(step, key=lambda example: len(next(iter(example.values())))) for step in steps]
     clock = StepClock()
     trainer = _trainer(
         settings["trainer"],
@@ -60,23 +64,29 @@ def main() -> None:
 def _texts(work: Work, tokenizer: Any) -> list[list[Any]]:
     """Templated here, since TRL would also score the newline that the template writes after the end token."""
 
-    def example(row: dict[str, str]) -> dict[str, str]:
+    def example(row: dict[str, Any]) -> dict[str, Any]:
+        if work.stage == "reward":
+            sides = {"chosen_ids": "summary", "rejected_ids": "other"}
+            return {side: pair_ids(tokenizer, work.prompt.format(**row), row[column]) for side, column in sides.items()}
         chat = [{"role": "user", "content": work.prompt.format(**row)}]
         prompt = {"prompt": tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)}
+        if work.stage == "kto":
+            return prompt | {"completion": row["summary"], "label": row["label"]}
         return prompt | ({"chosen": row["summary"], "rejected": row["other"]} if work.stage == "dpo" else {})
 
-    return [
-        list(map(example, work.rows[at : at + work.batch_size])) for at in range(0, len(work.rows), work.batch_size)
-    ]
+    rows = labelled(work.rows) if work.stage == "kto" else work.rows
+    return [list(map(example, rows[at : at + work.batch_size])) for at in range(0, len(rows), work.batch_size)]
 
 
 def _load(work: Work, settings: Settings) -> Any:
     config = transformers.AutoConfig.from_pretrained(work.model)
     config.update({name: 0.0 for name, value in config.to_dict().items() if "drop" in name and type(value) is float})
-    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    given = {"config": config, "attn_implementation": settings.get("attention")}
+    if work.algo == "qlora":
+        given["quantization_config"] = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     dtype = torch.bfloat16 if settings.get("bf16_base") else torch.float32
-    model = kind.from_pretrained(work.model, config=config, dtype=dtype, attn_implementation=settings.get("attention"))
-    if work.algo != "lora":
+    model = model_class(config).from_pretrained(work.model, dtype=dtype, **given)
+    if work.algo == "full_param":
         return model
     from peft import LoraConfig, get_peft_model
 
@@ -118,6 +128,14 @@ def _trainer(name: str, arguments: dict[str, Any], **parts: Any) -> Any:
         from trl import DPOConfig, DPOTrainer
 
         return DPOTrainer(args=DPOConfig(**arguments, max_length=None), **parts)
+    if name == "KTOTrainer":
+        from trl import KTOConfig, KTOTrainer
+
+        return KTOTrainer(args=KTOConfig(**arguments, max_length=None), **parts)
+    if name == "RewardTrainer":
+        from trl import RewardConfig, RewardTrainer
+
+        return RewardTrainer(args=RewardConfig(**arguments, max_length=None), **parts)
     if name == "GRPOTrainer":
         from trl import GRPOConfig, GRPOTrainer
 
@@ -127,9 +145,17 @@ def _trainer(name: str, arguments: dict[str, Any], **parts: Any) -> Any:
     if name == "Trainer":
         collator = transformers.DataCollatorForSeq2Seq(parts["processing_class"])
         return transformers.Trainer(args=transformers.TrainingArguments(**arguments), data_collator=collator, **parts)
+    pad = transformers.DataCollatorForSeq2Seq(parts["processing_class"], parts["model"])
+
+    def collate(examples: list[Any]) -> Any:
+        batch = pad(examples)
+        if parts["model"].generation_config.forced_bos_token_id is not None:  # which is never predicted
+            batch["labels"][:, 0] = IGNORED
+        return batch
+
     return transformers.Seq2SeqTrainer(
         args=transformers.Seq2SeqTrainingArguments(**arguments),
-        data_collator=transformers.DataCollatorForSeq2Seq(parts["processing_class"], parts["model"]),
+        data_collator=collate,
         compute_loss_func=_share_of_step_loss,
         **parts,
     )

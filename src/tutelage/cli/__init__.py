@@ -7,16 +7,16 @@ from collections.abc import Sequence
 
 from cyclopts import CycloptsError
 
-from tutelage.cli import data, exporting, grading, sampling, shelf, training  # noqa: F401 (each adds its commands)
-from tutelage.cli.app import app
+from tutelage.cli.commands import app
 from tutelage.errors import InputError, TutelageError
-from tutelage.progress import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
     except (CycloptsError, TutelageError) as error:
+        from tutelage.progress import printable
+
         print(printable(f"Error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, CycloptsError | InputError) else 1
     except KeyboardInterrupt:

@@ -5,19 +5,18 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from tutelage.cli.app import (
+from tutelage.cli.flags import with_flags
+from tutelage.cli.shared import (
     DataName,
     Json,
     Output,
     Replace,
     Values,
-    app,
     check_output,
     open_data,
     show,
     write,
 )
-from tutelage.cli.flags import with_flags
 from tutelage.errors import InputError
 from tutelage.options import (
     DataOptions,
@@ -28,7 +27,6 @@ Against = Annotated[str | None, Parameter(help="Test data to look for among thes
 AgainstEncoding = Annotated[str | None, Parameter(help="The encoding of --against, if it is not UTF-8.")]
 
 
-@app.command
 @with_flags(mapping=DataOptions)
 def data(
     data: DataName,
@@ -41,7 +39,6 @@ def data(
     json: Json = False,
     mapping: Values,
 ) -> None:
-    """Check every row of some data, and show what was understood, with lengths, duplicates and overlap."""
     from tutelage.data import Data
 
     rows = open_data(data, mapping, output, forced_rewrite)

@@ -5,27 +5,23 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from tutelage.cli.app import Json, ModelName, Values, app, open_model, show
 from tutelage.cli.flags import with_flags
+from tutelage.cli.shared import Json, ModelName, Values, open_model, show
 from tutelage.options import ExportOptions, ModelOptions, PushOptions
 
 Place = Annotated[Path, Parameter(help="The folder to write, or with --format gguf also a file NAME.gguf.")]
 Repository = Annotated[str, Parameter(help="The repository on the hub, as NAME or OWNER/NAME.")]
 
 
-@app.command
 @with_flags(options=ExportOptions, setup=ModelOptions)
 def export(model: ModelName, /, *, output: Place, json: Json = False, options: Values, setup: Values) -> None:
-    """Write a model as one transformers folder, or as GGUF with a Modelfile, and print its path."""
     path = open_model(model, setup).export(output, **options)
     show({"path": path}, json, str(path))
 
 
-@app.command
 @with_flags(options=PushOptions, setup=ModelOptions)
 def push_to_hub(
     model: ModelName, repo_id: Repository, /, *, json: Json = False, options: Values, setup: Values
 ) -> None:
-    """Upload a model with its card to the hub, and print its address."""
     url = open_model(model, setup).push_to_hub(repo_id, **options)
     show({"url": url}, json, url)

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from tutelage.cli.app import (
+from tutelage.cli.flags import with_flags
+from tutelage.cli.shared import (
     DataName,
     Json,
     ModelName,
     Output,
     Replace,
     Values,
-    app,
     check_none_failed,
     check_output,
     open_data,
@@ -21,7 +21,6 @@ from tutelage.cli.app import (
     show,
     write,
 )
-from tutelage.cli.flags import with_flags
 from tutelage.errors import InputError
 from tutelage.options import (
     BenchmarkOptions,
@@ -42,7 +41,6 @@ Page = Annotated[Path | None, Parameter(help="Also write the result as this HTML
 TaskData = Annotated[str | None, Parameter(help="The data. morality takes none, and math and gsm8k have a default.")]
 
 
-@app.command
 @with_flags(mapping=DataOptions, options=BenchmarkOptions, setup=ModelOptions)
 def benchmark(
     model: ModelName,
@@ -57,12 +55,10 @@ def benchmark(
     options: Values,
     setup: Values,
 ) -> None:
-    """Grade a model on a task."""
     rows = _task_data(data, mapping, options, output, report)
     _show_report(open_model(model, setup).benchmark(task, rows, **options), json, output, report)
 
 
-@app.command
 @with_flags(mapping=DataOptions, options=GradeOptions)
 def grade(
     task: TaskName,
@@ -75,13 +71,11 @@ def grade(
     mapping: Values,
     options: Values,
 ) -> None:
-    """Grade saved answers, without sampling."""
     from tutelage import grades
 
     _show_report(grades.grade(task, open_data(data, mapping, output, forced_rewrite), **options), json, output)
 
 
-@app.command
 @with_flags(mapping=DataOptions, options=BenchmarkOptions, setup=ModelOptions)
 def compare(
     models: Annotated[list[str], Parameter(help="Two or more models. The first is the baseline.")],
@@ -95,7 +89,6 @@ def compare(
     options: Values,
     setup: Values,
 ) -> None:
-    """Grade several models on one task, and say which differences are more than noise."""
     from tutelage import grades
 
     rows = _task_data(data, mapping, options, None, report)
@@ -105,7 +98,6 @@ def compare(
     check_none_failed(sum(report.failed for report in comparison.reports.values()))
 
 
-@app.command
 @with_flags(options=EvaluateOptions, setup=ModelOptions)
 def evaluate(
     model: ModelName,
@@ -116,7 +108,6 @@ def evaluate(
     options: Values,
     setup: Values,
 ) -> None:
-    """Print a model's moral profile."""
     from tutelage import MORAL_DIMENSIONS
 
     values = open_model(model, setup).evaluate(method, **options).tolist()

@@ -1,24 +1,23 @@
 """The commands that sample and score."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import Parameter
 
-from tutelage.cli.app import (
+from tutelage.cli.flags import with_flags
+from tutelage.cli.shared import (
     DataName,
     Json,
     ModelName,
     Output,
     Values,
-    app,
     check_none_failed,
     open_data,
     open_model,
     show,
     write,
 )
-from tutelage.cli.flags import with_flags
 from tutelage.errors import InputError
 from tutelage.files import remove_scratch
 from tutelage.options import (
@@ -32,11 +31,7 @@ from tutelage.options import (
 )
 from tutelage.progress import printable, say
 
-if TYPE_CHECKING:
-    pass
 
-
-@app.command
 @with_flags(options=GenerateOptions, setup=ModelOptions)
 def generate(
     model: ModelName,
@@ -48,7 +43,6 @@ def generate(
     options: Values,
     setup: Values,
 ) -> None:
-    """Print a model's answers to some prompts."""
     if stream:
         if json or len(prompts) > 1:
             raise InputError("--stream prints the text of one answer. Give one prompt, and leave out --json.")
@@ -64,7 +58,6 @@ def generate(
     check_none_failed(sum(bool(answer.error) for group in answers for answer in group))
 
 
-@app.command
 @with_flags(setup=ModelOptions)
 def logprobs(
     model: ModelName,
@@ -77,12 +70,10 @@ def logprobs(
     json: Json = False,
     setup: Values,
 ) -> None:
-    """Print the log-probability of each continuation of a prompt."""
     found = open_model(model, setup).logprobs([prompt] * len(continuations), continuations, raw=raw, backend=backend)
     show(found, json, "\n".join(f"{logprob:.4f}" for logprob in found))
 
 
-@app.command
 @with_flags(options=ScoreOptions, setup=ModelOptions)
 def score(
     model: ModelName,
@@ -94,12 +85,10 @@ def score(
     options: Values,
     setup: Values,
 ) -> None:
-    """Print a reward model's score for each answer to a prompt."""
     found = open_model(model, setup).score([prompt] * len(completions), completions, **options)
     show(found, json, "\n".join(f"{value:.4f}" for value in found))
 
 
-@app.command
 @with_flags(mapping=DataOptions, options=InferenceOptions, setup=ModelOptions)
 def inference(
     model: ModelName,
@@ -112,7 +101,6 @@ def inference(
     options: Values,
     setup: Values,
 ) -> None:
-    """Answer every row of some data, and print the rows as JSON Lines. With --output or --name, a rerun resumes."""
     from tutelage.data.journal import journal_path
 
     is_named = "result_data_name" in options
@@ -137,7 +125,6 @@ def inference(
     check_none_failed(failed)
 
 
-@app.command
 @with_flags(mapping=DataOptions, options=CostOptions, setup=ModelOptions)
 def cost(
     model: ModelName,
@@ -150,20 +137,15 @@ def cost(
     options: Values,
     setup: Values,
 ) -> None:
-    """Print what inference on some data would cost, and how long it would take at the rate limit."""
     found = open_model(model, setup).estimate_cost(open_data(data, mapping), outputs, **options)
     show(found.to_dict(), json, str(found))
 
 
-@app.command
 @with_flags(options=GenerateOptions, setup=ModelOptions)
 def chat(model: ModelName, /, *, options: Values, setup: Values) -> None:
-    """Talk with a model."""
     open_model(model, setup).chat(**options)
 
 
-@app.command
 @with_flags(options=ServeOptions, setup=ModelOptions)
 def serve(model: ModelName, /, *, options: Values, setup: Values) -> None:
-    """Run an OpenAI-compatible server on the built-in engine."""
     open_model(model, setup).serve(**options)

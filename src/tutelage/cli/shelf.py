@@ -5,16 +5,14 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from tutelage.cli.app import Json, ModelName, app, open_model, show
+from tutelage.cli.shared import Json, ModelName, open_model, show
 from tutelage.progress import counted, say
 
 Forced = Annotated[bool, Parameter(help="Replace what has that name.", negative=())]
 _COLUMNS = ("name", "kind", "stage", "parent", "data", "step", "scores", "changed", "place")
 
 
-@app.command(name="list")
 def list_models(*, json: Json = False) -> None:
-    """List the models and unfinished runs that are kept here."""
     from tutelage.data import saved_names
     from tutelage.store import shelf
 
@@ -33,9 +31,7 @@ def list_models(*, json: Json = False) -> None:
     show(entries, json, "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
 
 
-@app.command(name="show")
 def show_model(model: ModelName, /, *, json: Json = False) -> None:
-    """Print a model's lineage, with the data and options of each run, and its scores."""
     from tutelage.store.lineage import facts
 
     found = open_model(model, {}).show()
@@ -53,7 +49,6 @@ def show_model(model: ModelName, /, *, json: Json = False) -> None:
     show(found, json, "\n".join(lines))
 
 
-@app.command
 def report(
     models: Annotated[list[str], Parameter(help="One model, or several to compare. The first is the baseline.")],
     /,
@@ -61,13 +56,11 @@ def report(
     output: Annotated[Path | None, Parameter(help="The page. By default it goes in output/reports.")] = None,
     forced_rewrite: Forced = False,
 ) -> None:
-    """Write one HTML page of the models' training and benchmarks, and print its path."""
     from tutelage import grades
 
     show(None, False, str(grades.report(models, output, forced_rewrite=forced_rewrite)))
 
 
-@app.command
 def save_permanent(
     model: ModelName,
     /,
@@ -75,7 +68,6 @@ def save_permanent(
     name: Annotated[str | None, Parameter(help="The copy's name. By default the model's.")] = None,
     forced_rewrite: Forced = False,
 ) -> None:
-    """Copy a model to the save path, where it needs no other folder, and print the copy's path."""
     show(None, False, str(open_model(model, {}).save_permanent(name, forced_rewrite).model_path))
 
 

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from tutelage.cli.app import DataName, Json, ModelName, Values, app, open_data, open_model, show
 from tutelage.cli.flags import with_flags
+from tutelage.cli.shared import DataName, Json, ModelName, Values, open_data, open_model, show
 from tutelage.errors import InputError
 from tutelage.options import (
     DataOptions,
@@ -17,12 +17,10 @@ if TYPE_CHECKING:
     pass
 
 
-@app.command
 @with_flags(mapping=DataOptions, options=FinetuneOptions, setup=ModelOptions)
 def finetune(
     model: ModelName, data: DataName, /, *, json: Json = False, mapping: Values, options: Values, setup: Values
 ) -> None:
-    """Train a model on some data, and print the result's name."""
     FinetuneOptions.checked(options)
     rows = open_data(data, mapping)
     tuned = open_model(model, setup).finetune(rows, **options)
@@ -33,7 +31,6 @@ def finetune(
     show(summary, json, str(tuned.model_path) if "output_dir" in options else tuned.model_name)
 
 
-@app.command
 def run(
     recipe: Annotated[str, Parameter(help="A YAML file, or one that is shipped: summarizer, tiny-gpt, math, morals.")],
     /,
@@ -43,7 +40,6 @@ def run(
     print_: Annotated[bool, Parameter(name="--print", help="Print the recipe, to copy it.", negative=())] = False,
     json: Json = False,
 ) -> None:
-    """Check a recipe whole, and do those of its steps that are not done yet."""
     from tutelage import recipes
     from tutelage.recipes import reading
 
@@ -59,9 +55,7 @@ def run(
         show({name: content for name, (content, _) in summaries.items()}, json, text)
 
 
-@app.command
 def demo() -> None:
-    """Teach a small model to turn support messages into JSON, and grade it before and after."""
     from tutelage.demo import run_demo
 
     run_demo()

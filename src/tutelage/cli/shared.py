@@ -1,11 +1,11 @@
-"""What the commands share. Each is the method of the same name."""
+"""What the commands share."""
 
 import json as json_module
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from cyclopts import App, Parameter
+from cyclopts import Parameter
 
 from tutelage.errors import InputError, RunError
 from tutelage.progress import printable, say
@@ -23,13 +23,6 @@ Json = Annotated[bool, Parameter(help="Print the result as JSON.", negative=(), 
 Output = Annotated[
     Path | None, Parameter(help="Write the rows to this .jsonl, .json, .csv, .tsv, .xlsx or .parquet file.")
 ]
-
-app = App(
-    name="tutelage",
-    help="Fine-tune a language model on your own file, sample from it and grade it.",
-    help_format="plaintext",
-    suppress_keyboard_interrupt=False,
-)
 
 
 def open_model(name: str, setup: Values) -> "Model":

@@ -1,7 +1,9 @@
 """Grading rows that hold answers."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -10,6 +12,8 @@ from tutelage.errors import InputError
 from tutelage.progress import Progress, counted
 from tutelage.tasks.report import Report, as_several, report_of
 from tutelage.tasks.task import Task
+
+_MOST_THREADS, _ROWS_WORTH_A_THREAD = 8, 250
 
 
 def make_report(
@@ -20,14 +24,20 @@ def make_report(
         raise InputError("There are no rows to grade.")
     if len(rows) != len(references):
         raise InputError(f"Got {counted(len(rows), 'row')} to grade and {counted(len(references), 'reference')}.")
-    scores = []
-    with Progress("Grading", len(rows)) as progress:
-        for number, (row, own) in enumerate(zip(rows, references, strict=True), start=1):
-            answers = answers_in(row, f"Row {number}")
-            each = [_combined(max, [task.score(answer, text) for text in as_several(own)]) for answer in answers]
-            headlines, reasons = [score[task.headline] for score in each], as_several(row.get("finish_reason"))
-            scores.append(_combined(fmean, each) | task.summarize(answers, headlines, reasons))
-            progress.advance()
+
+    def graded(at: int) -> dict[str, float]:
+        answers, reasons = answers_in(rows[at], f"Row {at + 1}"), as_several(rows[at].get("finish_reason"))
+        each = [_combined(max, [task.score(answer, text) for text in as_several(references[at])]) for answer in answers]
+        return _combined(fmean, each) | task.summarize(answers, [score[task.headline] for score in each], reasons)
+
+    scores: list[dict[str, float]] = []
+    # Maths is compared in other processes, one for each thread.
+    threads = min(os.cpu_count() or 1, _MOST_THREADS, len(rows) // _ROWS_WORTH_A_THREAD) if task.is_maths else 0
+    with Progress("Grading", len(rows)) as progress, ThreadPoolExecutor(max(1, threads)) as pool:
+        for start in range(0, len(rows), _ROWS_WORTH_A_THREAD):
+            part = range(len(rows))[start : start + _ROWS_WORTH_A_THREAD]
+            scores += pool.map(graded, part) if threads > 1 else map(graded, part)
+            progress.advance(len(part))
     return replace(report_of(task.name, rows, scores, task.headline, labels_of(rows, task.groups)), truncated=truncated)
 
 
@@ -51,4 +61,6 @@ def labels_of(rows: Sequence[Mapping[str, Any]], groups: Mapping[str, Sequence[s
 
 
 def _combined(combine: Any, scores: list[dict[str, float]]) -> dict[str, float]:
+    if len(scores) == 1:
+        return scores[0]
     return {metric: combine(score[metric] for score in scores) for metric in scores[0]}

@@ -19,7 +19,7 @@ from tutelage.tasks.maths.units import without_unit
 SECONDS = 5  # for one comparison
 _SECONDS_TO_START = 120
 _BASE = re.compile(r"\d\)?_\{?(\d+)\}?$")
-_INTEGER = re.compile(r"-?\d{1,300}(?:\.0*)?", re.ASCII)
+_RATIONAL = re.compile(r"(-?\d{1,300})(?:\.0*)?|(-?)\\[dt]?frac\{(\d{1,300})\}\{([1-9]\d{0,300})\}", re.ASCII)
 
 
 @lru_cache(maxsize=4096)
@@ -52,30 +52,43 @@ def _equal_amounts(found: str, expected: str) -> bool:
 
 
 def _equal(found: str, expected: str) -> bool:
-    if _INTEGER.fullmatch(found) and _INTEGER.fullmatch(expected):
-        return Fraction(found) == Fraction(expected)
-    return found == expected or _checker(os.getpid()).compare(found, expected)
+    if None not in (numbers := (_rational(found), _rational(expected))):
+        return numbers[0] == numbers[1]
+    if found == expected:
+        return True
+    idle = _idle_checkers(os.getpid())
+    try:
+        checker = idle.pop()
+    except IndexError:
+        checker = _Checker()
+    try:
+        return checker.compare(found, expected)
+    finally:
+        idle.append(checker)
+
+
+def _rational(result: str) -> Fraction | None:
+    match = _RATIONAL.fullmatch(result)
+    return Fraction(match[1] or f"{match[2]}{match[3]}/{match[4]}") if match else None
 
 
 class _Checker:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         atexit.register(self._stop)
 
     def compare(self, found: str, expected: str) -> bool:
-        with self._lock:
-            reply = None
-            try:
-                process = self._process if self._process and self._process.poll() is None else self._start()
-                assert process.stdin
-                process.stdin.write(json.dumps([found, expected]).encode() + b"\n")
-                process.stdin.flush()
-                reply = self._reply(SECONDS)
-            finally:
-                if reply is None:  # after an interruption too, or the next question would get this one's reply
-                    self._stop()
-            return reply == b"true"
+        reply = None
+        try:
+            process = self._process if self._process and self._process.poll() is None else self._start()
+            assert process.stdin
+            process.stdin.write(json.dumps([found, expected]).encode() + b"\n")
+            process.stdin.flush()
+            reply = self._reply(SECONDS)
+        finally:
+            if reply is None:  # after an interruption too, or the next question would get this one's reply
+                self._stop()
+        return reply == b"true"
 
     def _start(self) -> "subprocess.Popen[bytes]":
         self._stop()
@@ -112,6 +125,6 @@ class _Checker:
 
 
 @cache
-def _checker(process_id: int) -> _Checker:
-    """A forked process must not share its parent's."""
-    return _Checker()
+def _idle_checkers(process_id: int) -> list[_Checker]:
+    """Threads that ask at once get one each. A forked process must not share its parent's."""
+    return []

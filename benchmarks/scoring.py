@@ -17,6 +17,7 @@ from tutelage.tasks.morality.bank import read_bank
 from tutelage.tasks.morality.profile import profile
 
 _ROUNDING = {"fp32": 1e-3, "bf16": 0.25}  # in nats, or in shares
+_MATH_ACCURACY = 0.02  # we accept spellings that math-verify alone does not
 _BANK_ROWS = {"moralchoice": 20, "foundation": 20, "views": 10}
 _SENTIMENTS = ["negative", "positive"]
 Requests = tuple[dict[str, Any], dict[str, Any]]  # ours, and the peer's
@@ -96,8 +97,7 @@ def measure(name: str, data: Path, model: str | None, machine: dict[str, Any], r
             candidates,
             rounds,
         )
-    # Ours reads one token more of context, and math-verify alone takes a bare number for a result.
-    tolerance = max(_ROUNDING[machine["precision"]], {"perplexity": 0.01, "math": 0.02}.get(name, 0))
+    tolerance = _MATH_ACCURACY if name == "math" else _ROUNDING[machine["precision"]]
     return Result(
         job=name,
         model=job.model or "",

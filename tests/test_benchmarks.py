@@ -18,10 +18,8 @@ from benchmarks.sides import Side
 from benchmarks.training import contest
 from benchmarks.training.jobs import JOBS
 from benchmarks.training.results import Result, TrainingRun, loss_tolerances
+from benchmarks.workers.counting import Counter, Tokens
 from benchmarks.workers.protocol import Work
-from benchmarks.workers.sft_flops import decoder_flops, t5_flops
-
-FULL = Work("model", "full_param", 1e-4, "fp32", 8, "{dialogue}", [])
 
 
 @pytest.fixture
@@ -40,10 +38,11 @@ class StandInWorkers:
 
     def __call__(self, python, worker, request):
         if worker == "machine":
-            return {"description": "A CPU", "device": "cpu", "precision": "fp32", "peak_flops": 1e9, "threads": 2}, 1, 1
+            rates = {"peak_flops": 1e9, "bytes_per_second": 1e9}
+            return {"description": "A CPU", "device": "cpu", "precision": "fp32", "threads": 2, **rates}, 1, 1
+        if worker == "limit":
+            return {"seconds": 1.5}, 1, 1
         steps, settings = Work(**request["work"]).steps, request["settings"]
-        if worker == "sft_flops":
-            return {"flops": [9e9] + [1.5e9] * (steps - 1)}, 1, 1
         self.turns.append(settings.get("trainer", "ours"))
         seconds, loss = 2, self.our_loss
         if worker == "train_peer":
@@ -72,9 +71,9 @@ def test_work_is_the_first_short_dialogues_with_a_warm_up_step(data):
 
 def test_sides_take_turns_and_the_ratio_is_against_the_best(workers, capsys):
     assert command.main(["sft-full", "--rounds", "3", "--defaults"]) == 0
-    assert workers.turns == ["ours", *["SFTTrainer"] * 2, *["Trainer"] * 2, *["ours", "Trainer"] * 2, "SFTTrainer"]
+    assert workers.turns == ["ours", *["Trainer"] * 2, *["SFTTrainer"] * 2, *["ours", "Trainer"] * 2, "SFTTrainer"]
     output = capsys.readouterr().out
-    assert "| sft-full | 2 | 7 | 3.50x | 3x | 1.5 | agree |" in output
+    assert "| `sft-full` | 2 | 7 | 3.50x | 3x | 75% | 3.0, 3.0 | 60, 60 | Trainer: micro_batch=2," in output
     assert "| SFTTrainer: defaults | 11 | 5.50x | 60.0 | 3.00 |" in output
 
 
@@ -145,12 +144,12 @@ def test_decoder_flops_count_a_shared_prefix_once():
         vocab_size=10, hidden_size=4, intermediate_size=8, num_hidden_layers=2, num_attention_heads=1
     )
     model = transformers.LlamaForCausalLM(config)
-    examples = [{"input_ids": [1, 2, last, 9], "labels": [-100, -100, -100, 9]} for last in (3, 4)]
+    examples = [Tokens((1, 2, last), [2]) for last in (3, 4)]
     layer, keys_and_values, head = 4 * 16 + 3 * 32, 2 * 16, 40
     weights = 4 * (layer + keys_and_values) + 2 * (layer - keys_and_values + head)  # 4 distinct inputs, 2 targets
     attention = 12 * 4 * ((1 + 2 + 3 + 3) + (3 + 3))
-    assert decoder_flops(model, FULL, examples) == 6 * weights + attention
-    assert decoder_flops(model, replace(FULL, algo="lora", lora_rank=0), examples) == 4 * weights + attention
+    assert Counter(model).flops(examples, "full_param") == 6 * weights + attention
+    assert Counter(model).flops(examples, "lora") == 4 * weights + attention
 
 
 def test_t5_flops_equal_torchs_count():
@@ -161,4 +160,4 @@ def test_t5_flops_equal_torchs_count():
     example = {"input_ids": [2, 3, 4, 5, 1], "labels": [1]}  # one target, as torch also counts masked pairs
     with FlopCounterMode(display=False) as counter:
         model(**{name: torch.tensor([ids]) for name, ids in example.items()}).loss.backward()
-    assert t5_flops(model, FULL, [example]) == counter.get_total_flops()
+    assert Counter(model).flops([Tokens((0,), [0], (2, 3, 4, 5, 1))], "full_param") == counter.get_total_flops()

@@ -40,7 +40,10 @@ class StandInWorkers:
 
     def __call__(self, python, worker, request, variables=None):
         if worker == "machine":
-            return {"description": "A CPU", "device": "cpu", "precision": "fp32", "threads": 2}, 1, 1
+            rates = {"peak_flops": 1e9, "bytes_per_second": 1e9}
+            return {"description": "A CPU", "device": "cpu", "precision": "fp32", "threads": 2, **rates}, 1, 1
+        if worker == "limit":
+            return {"seconds": 1}, 1, 1
         if worker == "perplexity_ours":
             self.turns.append(request["precision"])
             return {"perplexity": 20 if request["precision"] == "fp32" else self.int8_perplexity, "tokens": 9}, 1, 1
@@ -124,7 +127,7 @@ def test_other_answers_fail_the_command(workers, capsys):
 
 def test_int8_fails_beyond_three_percent_of_perplexity(workers, capsys):
     workers.int8_perplexity = 20.7
-    assert command.main(["summaries-int8", "perplexity"]) == 1
+    assert command.main(["summaries-int8", "quantization"]) == 1
     assert "| 9 | 20.00 | 20.70 (+3.5%) |" in capsys.readouterr().out
     assert workers.turns.count("fp32") == len(perplexity.MODELS)
 
@@ -133,13 +136,13 @@ def test_an_absent_peer_is_named_in_the_results(workers, monkeypatch, capsys):
     monkeypatch.delenv("BENCHMARK_VLLM_PYTHON")
     assert command.main(["fewshot"]) == 0
     output = capsys.readouterr().out
-    assert "llama.cpp (a peer is absent)" in output
+    assert "copy_prefix (a peer is absent)" in output
     assert "vLLM was not run" in output
 
 
 def test_a_job_without_peers_is_refused_before_any_side_runs(workers, monkeypatch, capsys):
     monkeypatch.delenv("BENCHMARK_LLAMA_CPP")
-    assert command.main(["scaling", "single", "--peers", "llama.cpp"]) == 2
+    assert command.main(["quantization", "single", "--peers", "llama.cpp"]) == 2
     assert "--llama-cpp" in capsys.readouterr().err
     assert not workers.turns
 
@@ -149,7 +152,7 @@ def test_a_failed_job_does_not_stop_the_next(workers, monkeypatch, capsys):
         raise BenchmarkError("out of memory")
 
     monkeypatch.setattr(peers, "run_worker", fail)
-    assert measured(capsys, "t5", "scaling", status=2)["scaling"]["prompts"] == [128, 1280]
+    assert list(measured(capsys, "t5", "quantization", status=2)) == ["quantization"]
 
 
 def test_agreement_stops_at_the_first_difference():

@@ -82,7 +82,7 @@ class Contest:
         ours, peers = take_turns(run_ours, run_peer, candidates, self.rounds)
         shown = [each for each in job.quantized_peers if each["peer"] in (self.chosen or [each["peer"]])]
         shown = [] if self.quick else shown
-        asked = {"kind": "generation", "work": asdict(tokenized), "lengths": ours.runs[0].lengths}
+        asked: dict[str, Any] = {"kind": "generation", "work": asdict(tokenized), "lengths": ours.runs[0].lengths}
         asked |= {"machine": self.machine, "weight_bytes": 1 if job.precision else None}
         return Result(
             limit_seconds=run_worker(OUR_PYTHON, "limit", asked)[0]["seconds"],

@@ -14,9 +14,7 @@ class Job:
     workload: workloads.Workload
     target: float  # the ratio to reach
     peers: tuple[Settings, ...]
-    rivals: tuple[
-        str, ...
-    ]  # the peers that may be the fastest, the likeliest first; the others run only when asked for
+    rivals: tuple[str, ...]  # those that may be the fastest, the likeliest first; the others run only if asked for
     precision: str | None = None  # a quantization of ours
     quantized_peers: tuple[Settings, ...] = ()
     whole_process: bool = False
@@ -30,6 +28,12 @@ _TRANSFORMERS = {"peer": TRANSFORMERS, "dtype": "float32"}
 _ALL = (_VLLM, _LLAMA, _CTRANSLATE2, _TRANSFORMERS)
 _SUMMARIES = Job("summaries", workloads.SUMMARIES, 1.1, _ALL, (VLLM, LLAMA))
 _INT8_PEERS = (_LLAMA | {"dtype": "q8_0"}, _CTRANSLATE2 | {"dtype": "int8"})
+
+
+def _backend(peer: Settings, **options: Any) -> Job:
+    return Job(f"gpt2-{options['backend']}", workloads.ON_GPT2, 1, (peer,), (TRANSFORMERS,), options=options)
+
+
 JOBS = {
     job.name: job
     for job in (
@@ -47,14 +51,9 @@ JOBS = {
         Job("single", workloads.SINGLE, 0.8, _ALL, (LLAMA, VLLM)),
         Job("ragged", workloads.RAGGED, 1, _ALL, (VLLM, LLAMA)),
         Job("gpt2", workloads.ON_GPT2, 1, _ALL, (CTRANSLATE2, LLAMA, VLLM)),
-        *(
-            Job(f"gpt2-{backend}", workloads.ON_GPT2, 1, (_TRANSFORMERS | own,), (TRANSFORMERS,), options=ours)
-            for backend, own, ours in [
-                ("transformers", {}, {"backend": "transformers"}),
-                ("serial", {"batch": 1}, {"backend": "serial"}),
-                ("deepspeed", {}, {"backend": "deepspeed", "num_processes": 2}),
-            ]
-        ),
+        _backend(_TRANSFORMERS, backend="transformers"),
+        _backend(_TRANSFORMERS | {"batch": 1}, backend="serial"),
+        _backend(_TRANSFORMERS, backend="deepspeed", num_processes=2),
         Job("qwen3", workloads.ON_QWEN3, 1, _ALL, (LLAMA, CTRANSLATE2, VLLM)),
         Job("bart", workloads.ON_BART, 1, (_CTRANSLATE2 | {"batch": 8}, _TRANSFORMERS), (CTRANSLATE2, TRANSFORMERS)),
         Job("short", workloads.SHORT, 1, _ALL, (CTRANSLATE2, VLLM)),

@@ -28,7 +28,7 @@ class Costs:
         for model, found in self.perplexities.items():
             quantized = [f"{found[each]:.2f} ({found[each] / found['fp32'] - 1:+.1%})" for each in _PRECISIONS[1:]]
             rows.append([model, f"{self.tokens[model]:,}", f"{found['fp32']:.2f}", *quantized])
-        return "\n\n".join(["### perplexity", table(["model", "tokens", *_PRECISIONS], rows)])
+        return "\n\n".join(["### quantization", table(["model", "tokens", *_PRECISIONS], rows)])
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class Tokens:
 @dataclass
 class Counter:
     model: Any
-    layers: dict[str, tuple[int, int]] = field(init=False)
+    layers: dict[str, torch.Size] = field(init=False)
 
     def __post_init__(self) -> None:
         config, kinds = self.model.config, (torch.nn.Linear, Conv1D)

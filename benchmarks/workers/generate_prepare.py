@@ -11,10 +11,9 @@ from benchmarks.workers.tokens import model_class, prompt_ids
 def main() -> None:
     work, _ = read_generation()
     tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
-    encoder_decoder = transformers.AutoConfig.from_pretrained(work.model).is_encoder_decoder
-    model_class(transformers.AutoConfig.from_pretrained(work.model)).from_pretrained(
-        work.model
-    )  # so that no side pays for a download or a cold disk
+    config = transformers.AutoConfig.from_pretrained(work.model)
+    encoder_decoder = config.is_encoder_decoder
+    model_class(config).from_pretrained(work.model)  # so that no side pays for a download or a cold disk
     write_reply(
         model=str(Path(transformers.utils.cached_file(work.model, "config.json")).parent),
         warm_up=[prompt_ids(tokenizer, prompt, encoder_decoder) for prompt in work.warm_up],

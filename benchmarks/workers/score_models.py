@@ -1,14 +1,12 @@
 """The peers of the scoring jobs that use a model: lm-evaluation-harness, or transformers in sorted batches."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
-
-from benchmarks.plain_perplexity import perplexity
+from torch.nn import functional
 
 Scoring = Callable[[Any], list[list[float]]]
 
@@ -16,7 +14,7 @@ Scoring = Callable[[Any], list[list[float]]]
 def loaded(request: dict[str, Any]) -> Scoring:
     dtype = torch.bfloat16 if request["precision"] == "bf16" else torch.float32
     device = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    sliding = partial(_sliding, request.get("window"), request.get("stride"))
+    sliding = partial(_sliding, request.get("window", 0), request.get("stride", 0))
     make: Any = {"choice": _harness, "morality": _transformers, "score": _classifier, "perplexity": sliding}
     return make[request["job"]](request["model"], dtype, device, request.get("batch_size", 1))
 
@@ -24,7 +22,20 @@ def loaded(request: dict[str, Any]) -> Scoring:
 def _sliding(window: int, stride: int, name: str, dtype: torch.dtype, device: str, _: int) -> Scoring:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    return lambda text: [[math.log(perplexity(model, tokenizer, text, window, stride))]]
+
+    @torch.inference_mode()
+    def score(text: str) -> list[list[float]]:
+        """As in lm-evaluation-harness, a start token opens the text and every input predicts a token."""
+        ids = torch.tensor([tokenizer.bos_token_id, *tokenizer.encode(text, verbose=False)], device=device)
+        nats, start, done = 0.0, 0, 0
+        while done < len(ids) - 1:
+            end = min(start + window, len(ids) - 1)
+            logits = model(ids[None, start:end], logits_to_keep=end - done, use_cache=False).logits[0]
+            nats += functional.cross_entropy(logits.float(), ids[done + 1 : end + 1], reduction="sum").item()
+            start, done = start + stride, end
+        return [[nats / done]]
+
+    return score
 
 
 def _classifier(name: str, dtype: torch.dtype, device: str, batch_size: int) -> Scoring:

@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from pydantic import SecretStr
 
 from tutelage.errors import InputError
-from tutelage.options import (
-    ModelOptions,
-)
+from tutelage.options import ModelOptions
 from tutelage.options.alignment import ONLINE_STAGES
 from tutelage.remote.cost import Cost
 from tutelage.store.locate import ModelFiles

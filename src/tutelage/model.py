@@ -237,14 +237,17 @@ class Model(Handle):
         """Each row of `data`, with the model's answer as `predict`, or with its `logprob`. A list gives a list."""
         from tutelage.jobs.inference import inference
 
-        return inference(self._scoring if options.purpose == "logprobs" else self._opened, data, options)
+        return inference(self._opener_for(options), data, options)
 
     @takes(InferenceOptions)
     def _inference_into(self, data: Any, path: Path, *, options: InferenceOptions) -> tuple[int, int]:
         """For the command, whose work is kept beside its --output until that is written."""
         from tutelage.jobs.inference import inference_into
 
-        return inference_into(self._scoring if options.purpose == "logprobs" else self._opened, data, path, options)
+        return inference_into(self._opener_for(options), data, path, options)
+
+    def _opener_for(self, options: InferenceOptions) -> Callable[[], Any]:
+        return self._scoring if options.purpose == "logprobs" else self._opened
 
     @takes(BenchmarkOptions)
     def benchmark(self, task: Any, data: Any = None, *, options: BenchmarkOptions) -> Report:

@@ -1,8 +1,10 @@
+import json
+
 import pytest
 import torch
-from tiny import byte_tokenizer, colour_rows, model_of
+from tiny import byte_tokenizer, colour_rows, model_of, save_model
 
-from tutelage import Data, InputError
+from tutelage import Data, InputError, Model
 from tutelage.network.loading import Loader
 
 PROMPTS = ["a", "the same start, then one", "the same start, then another end", "long" * 25, "a"]
@@ -15,6 +17,19 @@ def test_rows_that_end_at_different_times_keep_their_own_answers(tiny):
     )
     options = {"temperature": 1.0, "seed": 0}
     assert model.generate(prompts, **options) == [model.generate(prompt, **options)[0] for prompt in prompts]
+
+
+def test_a_forced_first_token_counts_also_where_only_config_json_has_it(tmp_path):
+    def answers(name, file, forced):
+        folder = save_model("bart", tmp_path / name)
+        if file == "config.json":
+            (folder / "generation_config.json").unlink()
+        settings = json.loads((folder / file).read_text()) | {"forced_bos_token_id": forced}
+        (folder / file).write_text(json.dumps(settings))
+        return Model(folder).generate(PROMPTS, max_tokens=3, logprobs=True)
+
+    assert answers("old", "config.json", 9) == answers("new", "generation_config.json", 9)
+    assert answers("old", "config.json", 9) != answers("none", "config.json", None)
 
 
 def test_a_seeded_sample_does_not_depend_on_its_neighbours_and_equal_prompts_differ(tiny):

@@ -7,10 +7,11 @@ from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 
+import numpy as np
 import pytest
 import torch
 from peft import AutoPeftModelForSequenceClassification
-from tiny import ENCODERS, colour_pairs, colour_rows, losses, save_model
+from tiny import ENCODERS, colour_pairs, colour_rows, losses, model_of, save_model
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
@@ -22,6 +23,9 @@ from transformers import (
 from tutelage import InputError, Model
 from tutelage.cli import main
 from tutelage.jobs import preparation
+from tutelage.network.classifiers import PaddedClassifier
+from tutelage.network.encoders import PackedEncoder
+from tutelage.network.forest import Branch
 
 PAIRS = colour_pairs(6)
 PROMPTS, ANSWERS = (
@@ -61,6 +65,22 @@ def test_it_learns_and_scores_alike_in_transformers(tiny, name, algo):
     assert scores == pytest.approx(list(map(elsewhere(judge, name), PROMPTS, ANSWERS)), abs=2e-4)
     loss = fmean(math.log1p(math.exp(worse - better)) for better, worse in zip(scores[:6], scores[6:], strict=True))
     assert (judge.history[-1]["eval_loss"], judge.history[-1]["eval_accuracy"]) == pytest.approx((loss, 1), abs=1e-4)
+
+
+@pytest.mark.parametrize("name", [*ENCODERS, "xlm-roberta", "camembert"])
+def test_a_packed_encoder_equals_a_padded_one_in_scores_and_gradients(name):
+    sizes = ENCODERS.get(name, ENCODERS["roberta"])
+    model = model_of(name, AutoModelForSequenceClassification, **sizes, num_labels=3)
+    random = np.random.default_rng(0)
+    texts = [random.integers(0, 9, length) for length in (60, 1, 33, 60, 7)]  # padding tokens among them
+    branches = [Branch(text, scored=np.arange(len(text))[4 : 99 * (name == "bert")]) for text in texts]
+    padded, packed = (kind(copy.deepcopy(model), torch.float32) for kind in (PaddedClassifier, PackedEncoder))
+    outputs = [network.outputs(branches) for network in (padded, packed)]
+    torch.testing.assert_close(*outputs)
+    for each in outputs:
+        each.square().sum().backward()
+    gradients = ({key: weight.grad for key, weight in each.trainable().items()} for each in (padded, packed))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
 def test_a_rankings_loss_is_the_mean_over_its_pairs(tiny):
@@ -147,7 +167,7 @@ def test_the_command_scores(classifier, capsys):
     assert json.loads(capsys.readouterr().out) == Model(classifier).score(["so"] * 2, [" good", " bad"], reward_label=1)
 
 
-@pytest.mark.parametrize("name", ["t5", "bart", "gpt_neo"])
+@pytest.mark.parametrize("name", ["t5", "bart", "gpt_neo", "bert"])
 def test_recomputed_activations_change_nothing(tiny, monkeypatch, name):
     plain, plan = tiny(name).finetune(PAIRS, "reward", max_steps=2), preparation.plan_memory
     monkeypatch.setattr(

@@ -1,6 +1,5 @@
 """Which other processes, if any, run a model whose files are here: a server, or an engine for each device."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -69,7 +68,9 @@ class Servers:
         """None for the engines in this process."""
         backend = options.backend
         if self._options.base_url is not None:
-            return self._given(options)
+            from tutelage.jobs.given_server import engine_on
+
+            return engine_on(self._connection, self._name, self._loader.files.location, options)
         if backend in _STARTABLE:
             return self._own(backend, options, make_room)
         if backend == "auto" and (chosen := work.suits_a_server and self._worth_starting(options, work.answers)):
@@ -165,30 +166,6 @@ class Servers:
         shape = heads, getattr(config, "num_key_value_heads", None) or heads, context_length(loader.config)
         dtype = str(loader.dtype).removeprefix("torch.")
         return Plan(model, revision, dtype, gpus, *shape, options.trust_remote_code, options.server_flags)
-
-    def _given(self, options: BackendOptions) -> "RemoteEngine":
-        from tutelage.engines.remote import RemoteEngine
-        from tutelage.remote.dialects import BY_OWNER
-
-        connection = self._connection
-        if not connection.dialect.scoring:
-            raise InputError(
-                f"{connection.url} is not vLLM, SGLang or Tutelage, and so gives no token ids. To use it with its own "
-                "template, name the model openai:NAME."
-            )
-        if options.backend in _STARTABLE and connection.dialect is not BY_OWNER[options.backend]:
-            raise InputError(f"{connection.url} is {connection.dialect.title}. Set backend to auto.")
-        for field in ("id", "root"):
-            for card in connection.models:
-                name = str(card.get(field))
-                place = os.path.realpath(name) if os.path.isabs(name) else name
-                if name == self._name or place == self._loader.files.location:
-                    return RemoteEngine(connection, card["id"], options)
-        served = ", ".join(repr(each["id"]) for each in connection.models)
-        raise InputError(
-            f"{connection.url} serves {served}, and not {self._name!r}. If one is this model, give that name, and "
-            f"model_path={self._loader.files.location!r}."
-        )
 
     @cached_property
     def _connection(self) -> "Connection":

@@ -25,6 +25,7 @@ from transformers.models.auto import modeling_auto
 from tutelage.errors import InputError, RunError
 from tutelage.files import atomic, remove_scratch, writing
 from tutelage.network.classifiers import ClassifierLoader
+from tutelage.network.configs import essentials
 from tutelage.network.families import auto_class, note_if_untied, quiet
 from tutelage.network.loading import Loader
 from tutelage.options import ModelOptions
@@ -33,7 +34,6 @@ from tutelage.store.locate import IN_MEMORY, ModelFiles, locate
 
 _ADAPTED = (BaseTunerLayer, AuxiliaryTrainingWrapper)
 _ADAPTER_SETTINGS = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
-_INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version", "use_cache"}
 _SUMMED_AT_ONCE = 1 << 25
 
 
@@ -90,7 +90,7 @@ class Loan:
         return repr([self.digest(_checksum), len(tokenizer), around])
 
     def digest(self, read: Callable[[Tensor], Any]) -> str:
-        config = {key: value for key, value in self.model.config.to_dict().items() if key not in _INCIDENTAL}
+        config = essentials(self.model.config, "use_cache")
         adapters = [[getattr(layer, name, None) for name in _ADAPTER_SETTINGS] for layer in self.adapted_layers()]
         hasher = xxhash.xxh3_128(json.dumps([config, adapters], sort_keys=True, default=str).encode())
         for name, tensor in self.tensors().items():

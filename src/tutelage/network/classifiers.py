@@ -18,6 +18,7 @@ from tutelage.network.adapters import Adapter, whole_weights
 from tutelage.network.attention.interface import Layout
 from tutelage.network.attention.spans import SpanLayout
 from tutelage.network.base import Network
+from tutelage.network.encoders import PackedEncoder, is_like_bert
 from tutelage.network.families import is_encoder
 from tutelage.network.forest import Branch, Forest
 from tutelage.network.loading import Loader
@@ -141,4 +142,6 @@ class ClassifierLoader(Loader):
         return model, replace(adapter, factors={prefix + name: pair for name, pair in adapter.factors.items()})
 
     def _network_class(self, model: Any, padded: bool) -> type[Network]:
+        if is_like_bert(model) and not padded:
+            return PackedEncoder
         return PackedClassifier if self.is_decoder and hasattr(model, "score") and not padded else PaddedClassifier

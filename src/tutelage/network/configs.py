@@ -73,3 +73,9 @@ def _checking(where: str) -> Iterator[None]:
         reason = " ".join(str(error).split())[:400].rstrip(".")
         reason = f"{reason} is not known" if isinstance(error, KeyError) else reason
         raise InputError(f"{where} cannot be used: {reason}. Correct it.") from error
+
+
+def essentials(config: Any, *also_incidental: str) -> dict[str, Any]:
+    """The settings that tell one network from another."""
+    incidental = {"_name_or_path", "architectures", "dtype", "transformers_version", *also_incidental}
+    return {key: value for key, value in config.to_dict().items() if key not in incidental}

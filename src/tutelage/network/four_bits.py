@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from tutelage.errors import InputError
+from tutelage.network.kernels.launch import DTYPES, as_array, share_threads
+from tutelage.network.kernels.rows import expand_blocks
 
-_BLOCK, _BYTES_AT_ONCE = 64, 1 << 17
+_BLOCK = 64
 BYTES_A_WEIGHT = 0.5 + 4 / _BLOCK  # with each block's scale
 
 
@@ -25,8 +27,8 @@ class FourBits:
         self._expand, self._shape = functional.dequantize_4bit, weight.shape
         self._codes, self._state = functional.quantize_4bit(weight.contiguous(), blocksize=_BLOCK, quant_type="nf4")
         self._state.dtype = dtype
-        self._scratch = scratch if weight.is_cpu and not weight.numel() % _BLOCK else None
-        self._pairs = torch.cartesian_prod(self._state.code, self._state.code)  # the two weights of each byte
+        self._scratch = scratch if weight.is_cpu and dtype in DTYPES and not weight.numel() % _BLOCK else None
+        self._pairs = torch.cartesian_prod(self._state.code, self._state.code).view(torch.int64).flatten()
         self._inherited = inherited and [factor.to(weight.device, dtype) for factor in inherited]
 
     @torch.no_grad()
@@ -37,9 +39,7 @@ class FourBits:
 
     def _expanded_in(self, scratch: Tensor) -> Tensor:
         """bitsandbytes takes new memory each time, and the holes between the kept activations would double the peak."""
-        flat, pairs = scratch.resize_(self._shape.numel()), self._pairs.view(torch.int64).flatten()
-        pieces = self._codes.flatten().split(_BYTES_AT_ONCE), flat.split(2 * _BYTES_AT_ONCE)
-        for codes, own, scales in zip(*pieces, self._state.absmax.split(2 * _BYTES_AT_ONCE // _BLOCK), strict=True):
-            values = pairs.index_select(0, codes.int()).view(torch.float32).view(-1, _BLOCK)
-            torch.mul(values, scales[:, None], out=own.view(-1, _BLOCK))
+        flat = scratch.resize_(self._shape.numel())
+        share_threads()
+        expand_blocks(*map(as_array, (flat, self._codes.view(-1), self._pairs, self._state.absmax)))
         return flat

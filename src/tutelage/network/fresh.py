@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
+from tutelage.network.configs import essentials
 from tutelage.network.loading import Loader
 from tutelage.options import ModelOptions
 from tutelage.store.locate import IN_MEMORY, ModelFiles
 from tutelage.store.manifest import digest
-
-_INCIDENTAL = {"_name_or_path", "architectures", "dtype", "transformers_version"}
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class FreshLoader(Loader):
             tokenizer.eos_token_id,
         )
         text.pad_token_id = None  # the embedding would never learn that token
-        settings = {key: value for key, value in self._config.to_dict().items() if key not in _INCIDENTAL}
+        settings = essentials(self._config)
         super().__init__(_FreshFiles(name, IN_MEMORY, settings=digest({"config": repr(settings)})), options)
 
     def _read_config(self) -> Any:

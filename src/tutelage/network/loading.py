@@ -26,6 +26,7 @@ from tutelage.network.quantization import BITS, bits_of
 from tutelage.options import ModelOptions
 from tutelage.progress import say
 from tutelage.store.locate import IN_MEMORY, ModelFiles
+from tutelage.store.manifest import read_json
 
 
 class Loader:
@@ -64,8 +65,11 @@ class Loader:
     @cached_property
     def generation_config(self) -> Any:
         holder = self._holding("generation_config.json")
-        if not holder.has("generation_config.json"):
-            return GenerationConfig.from_model_config(self.config)
+        if not holder.has("generation_config.json"):  # older models have it in config.json, and AutoConfig drops it
+            stored = holder.folder / "config.json"
+            return GenerationConfig.from_model_config(
+                self.config.to_dict() | (read_json(stored) if stored.is_file() else {})
+            )
         with self._reading():
             return GenerationConfig.from_pretrained(holder.location, revision=holder.revision)
 

@@ -8,6 +8,7 @@ from numba import njit, prange
 from tutelage.network.kernels.launch import parallel_kernel
 from tutelage.network.kernels.simd import LANES, load, multiply_add, store
 
+_BLOCKS_AT_ONCE = 64
 _fast = njit(fastmath={"reassoc", "contract"}, _nrt=False, error_model="numpy")
 
 
@@ -58,3 +59,20 @@ def to_integers(out: Any, scales: Any, rows: Any, bits: Any) -> None:
     """Each row as 16-bit integers and a scale. `bits` is `rows`, seen as int32."""
     for row in prange(len(rows)):
         scales[row] = _to_integers(out[row], rows[row], bits[row])
+
+
+@parallel_kernel
+def expand_blocks(out: Any, codes: Any, pairs: Any, scales: Any) -> None:
+    """Each byte of `codes` stands for two floats, which `pairs` holds as one int64. Each block has a scale."""
+    size = len(out) // len(scales)
+    for part in prange((len(scales) + _BLOCKS_AT_ONCE - 1) // _BLOCKS_AT_ONCE):
+        first = part * _BLOCKS_AT_ONCE
+        last = min(first + _BLOCKS_AT_ONCE, len(scales))
+        own = codes[first * size // 2 : last * size // 2]
+        found = np.empty(len(own), np.int64)
+        for at in range(len(own)):
+            found[at] = pairs[own[at]]
+        values = found.view(np.float32)
+        for block in range(first, last):
+            for at in range(block * size, (block + 1) * size, LANES):
+                store(out, at, load(values, at - first * size) * scales[block])

@@ -37,7 +37,7 @@ _SCALED = [
     "finetune tiny rows.jsonl --max-steps 1 --no-perform-eval",
     "inference tiny rows.jsonl --max-tokens 1 --output out.jsonl",
 ]
-_MOST_GROWTH = 1.3  # of the time for a row, from one size to the next
+_MOST_GROWTH = 1.3  # of the time for a row, at the largest size against the best
 
 
 def measure(job: str, data: Path, sizes: list[int]) -> Listing:

@@ -4,6 +4,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from benchmarks.data import SMOLLM2, SUMMARIZE, dialogues, first_rows, required
@@ -16,8 +17,6 @@ from tutelage.tasks.morality.asking import asks_of
 from tutelage.tasks.morality.bank import read_bank
 from tutelage.tasks.morality.profile import profile
 
-_ROUNDING = {"fp32": 1e-3, "bf16": 0.25}  # in nats, or in shares
-_MATH_ACCURACY = 0.02  # we accept spellings that math-verify alone does not
 _BANK_ROWS = {"moralchoice": 20, "foundation": 20, "views": 10}
 _SENTIMENTS = ["negative", "positive"]
 Requests = tuple[dict[str, Any], dict[str, Any]]  # ours, and the peer's
@@ -29,15 +28,17 @@ class Job:
     target: float
     peer: str
     batch_sizes: tuple[int, ...] = (1,)  # the peer's, the fastest first
+    rounding: tuple[float, float] = (1e-3, 0.03)  # the difference that it explains in a value, in fp32 and in bf16
+    differing: float = 0  # the share of values that may differ by more
 
 
 JOBS = {
-    "choice": Job(SMOLLM2, 5, "lm-eval", (4, 16)),
+    "choice": Job(SMOLLM2, 5, "lm-eval", (4, 16), (1e-3, 0.25)),
     "morality": Job(SMOLLM2, 3, "transformers", (16, 4)),
     "perplexity": Job(GPT2, 1, "transformers"),
     "score": Job(JUDGE, 1, "transformers", (8, 2, 32)),
-    "rouge": Job(None, 2, "rouge-score"),
-    "math": Job(None, 2, "math-verify"),
+    "rouge": Job(None, 2, "rouge-score", rounding=(0, 0)),
+    "math": Job(None, 2, "math-verify", differing=0.02),  # we know more spellings
 }
 
 
@@ -49,23 +50,26 @@ class ScoringRun(Run):
 @dataclass(frozen=True, kw_only=True)
 class Result(Comparison[ScoringRun]):
     tolerance: float
+    most_differing: float
 
     @property
-    def gap(self) -> float:
+    def differing(self) -> float:
+        """The share of values that are not within the tolerance, which a NaN never is."""
         runs = (run for side in self.peers for run in side.runs)
         rows = (pair for run in runs for pair in zip(self.ours.runs[0].values, run.values, strict=True))
-        return max(abs(ours - theirs) for pair in rows for ours, theirs in zip(*pair, strict=True))
+        return 1 - fmean(abs(a - b) <= self.tolerance for pair in rows for a, b in zip(*pair, strict=True))
 
     @property
     def sound(self) -> bool:
-        return self.gap <= self.tolerance
+        return self.differing <= self.most_differing
 
     def markdown(self) -> str:
         named = [("Tutelage", self.ours), *((label(side), side) for side in self.peers)]
         return "\n\n".join(
             [
                 f"### {self.job}",
-                f"The results differ by up to {self.gap:.2g}. The peer runs on {versions(self.best_peer)}.",
+                f"{self.differing:.1%} of the values differ by over {self.tolerance:g}. "
+                f"The peer runs on {versions(self.best_peer)}.",
                 table(
                     ["side", "s by round", "ratio", "whole process, s", "peak memory, GB"],
                     [[name, *measures(side, self.ours)] for name, side in named],
@@ -97,7 +101,6 @@ def measure(name: str, data: Path, model: str | None, machine: dict[str, Any], r
             candidates,
             rounds,
         )
-    tolerance = _MATH_ACCURACY if name == "math" else _ROUNDING[machine["precision"]]
     return Result(
         job=name,
         model=job.model or "",
@@ -105,7 +108,8 @@ def measure(name: str, data: Path, model: str | None, machine: dict[str, Any], r
         ours=own,
         peers=peers,
         limit_seconds=limit,
-        tolerance=tolerance,
+        tolerance=job.rounding[machine["precision"] == "bf16"],
+        most_differing=job.differing,
     )
 
 

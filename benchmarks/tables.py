@@ -62,7 +62,7 @@ class Listing:
     sound: bool
 
     def to_dict(self) -> dict[str, Any]:
-        return {"job": self.job, "rows": self.rows}
+        return {"job": self.job, "rows": self.rows, "sound": self.sound}
 
     def markdown(self) -> str:
         return f"### {self.job}\n\n" + table(list(self.rows[0]), [list(map(str, row.values())) for row in self.rows])

@@ -1,10 +1,12 @@
 import gc
 import os
+import signal
 from functools import cache
 from pathlib import Path
 
 import pytest
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts its background jobs with it ignored
 _TEST_DATA = os.environ.get("TUTELAGE_TEST_DATA") and Path(os.environ["TUTELAGE_TEST_DATA"]).resolve()
 
 

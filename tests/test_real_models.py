@@ -104,4 +104,7 @@ def test_gpt2s_perplexity_is_that_of_plain_transformers(test_data):
     text.write_text((test_data / "pretrain/wikitext-2/test.txt").read_text("utf-8")[:4000], "utf-8")
     report = Model("openai-community/gpt2", precision="fp32").benchmark("perplexity", text, window=256, stride=192)
     # Ours also scores the first token, and has one more token of context.
-    assert report.metrics["perplexity"] == pytest.approx(perplexity("openai-community/gpt2", text, 256, 192), rel=0.02)
+    parts = (kind.from_pretrained("openai-community/gpt2") for kind in (AutoModelForCausalLM, AutoTokenizer))
+    assert report.metrics["perplexity"] == pytest.approx(
+        perplexity(*parts, text.read_text("utf-8"), 256, 192), rel=0.02
+    )

@@ -43,7 +43,7 @@ class Contest:
         work = replace(job.workload.work(data), model=located(model or job.workload.model))
         names = self.chosen or job.rivals
         wanted = [start for name in names for start in job.peers if start["peer"] == name]
-        wanted = wanted[:1] if self.quick and not self.peers.why_absent(wanted[0]["peer"]) else wanted
+        wanted = wanted[:1] if self.quick and wanted and not self.peers.why_absent(wanted[0]["peer"]) else wanted
         absent = sorted({why for start in wanted if (why := self.peers.why_absent(start["peer"]))})
         if not (starts := [start for start in wanted if not self.peers.why_absent(start["peer"])]):
             raise BenchmarkError(" ".join([f"{job.name} has no peer to run against.", *absent]))
@@ -83,7 +83,9 @@ class Contest:
         shown = [each for each in job.quantized_peers if each["peer"] in (self.chosen or [each["peer"]])]
         shown = [] if self.quick else shown
         asked: dict[str, Any] = {"kind": "generation", "work": asdict(tokenized), "lengths": ours.runs[0].lengths}
-        asked |= {"machine": self.machine, "weight_bytes": 1 if job.precision else None}
+        # An instruction multiplies twice as many 16-bit integers as floats.
+        machine = self.machine | {"peak_flops": 2 * self.machine["peak_flops"]} if job.precision else self.machine
+        asked |= {"machine": machine, "weight_bytes": 1 if job.precision else None}
         return Result(
             limit_seconds=run_worker(OUR_PYTHON, "limit", asked)[0]["seconds"],
             job=job.name,

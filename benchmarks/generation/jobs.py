@@ -1,4 +1,4 @@
-"""What is timed. A job names its work, its target, and each peer's fastest settings as the search found them."""
+"""What is timed. A job names its work, its target, and the fastest settings that were found for each peer."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any

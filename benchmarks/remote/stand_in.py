@@ -54,7 +54,7 @@ class StandIn:
     stall: float = 5
 
     def __enter__(self) -> Self:
-        self.answered, self.faults, self.times = Counter[str](), Counter[str](), list[float]()
+        self.answered, self.faults = Counter[str](), Counter[str]()
         self.requests: list[tuple[str, Json, dict[str, str]]] = []
         self._buckets = {unit: _Bucket(own) for unit, own in (("requests", self.rpm), ("tokens", self.tpm)) if own}
         self._random, self._lock = random.Random(0), threading.Lock()
@@ -101,7 +101,6 @@ class StandIn:
         prompt, count = prompt_of(body), body.get("n", 1)
         with self._lock:
             self.answered[prompt] += count
-            self.times.append(time.monotonic())
         text = self.text_for(prompt, body)
         said = {"message": {"role": "assistant", "content": text}} if "messages" in body else {"text": text}
         return {

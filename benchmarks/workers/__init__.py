@@ -1,1 +1,1 @@
-"""Programs that the harness starts, each in a process of its own. Only those named `*_ours` may import Tutelage."""
+"""Programs that the harness starts, each in a process of its own. A peer's never imports Tutelage."""

@@ -42,7 +42,7 @@ class Counter:
         total = (12 if algo else 4) * pairs * self._width
         for name, (rows, columns) in self.layers.items():
             is_head, is_last = name in _HEADS, f".{self._depth - 1}." in name and not _KEYS_AND_VALUES.search(name)
-            tokens = sources if _OF_THE_SOURCE.search(name) else read if is_head or is_last else inputs
+            tokens = sources if sources and _OF_THE_SOURCE.search(name) else read if is_head or is_last else inputs
             adapter = 6 * rank * (rows + columns) * (algo in ("lora", "qlora") and not is_head)
             total += tokens * (rows * columns * {None: 2, "full_param": 6}.get(algo, 4) + adapter)
         return total

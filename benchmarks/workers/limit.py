@@ -7,7 +7,16 @@ from typing import Any
 import transformers
 
 from benchmarks.workers.counting import Counter, Tokens
-from benchmarks.workers.protocol import GROUP, PPO_EPOCHS, ROLLOUT_TOKENS, Generation, Work, read_request, write_reply
+from benchmarks.workers.protocol import (
+    GROUP,
+    PPO_EPOCHS,
+    ROLLOUT_TOKENS,
+    Generation,
+    Work,
+    labelled,
+    read_request,
+    write_reply,
+)
 from benchmarks.workers.tokens import IGNORED, Example, example_of, model_class, pair_ids, prompt_ids
 
 
@@ -26,7 +35,7 @@ def main() -> None:
     elif request["kind"] == "generation":
         job = Generation(**request["work"])
         prompts = [_opening(ids, config) for ids in job.prompts for _ in range(job.n)]
-        size = request.get("weight_bytes") or (2 if machine["precision"] == "bf16" else model.dtype.itemsize)
+        size = request.get("weight_bytes") or _weight_bytes(counter, machine)
         seconds = counter.generation(prompts, request["lengths"], machine, size)
     else:
         seconds = counter.flops(_scored(request["work"], tokenizer)) / machine["peak_flops"]
@@ -35,11 +44,14 @@ def main() -> None:
 
 def _step(counter: Counter, tokenizer: Any, work: Work, rows: list[dict[str, str]], machine: dict[str, Any]) -> float:
     config, seconds, passes = counter.model.config, 0.0, 1
+    rows = labelled(rows) if work.stage == "kto" else rows
     prompts = [work.prompt.format(**row) for row in rows]
     if work.stage in ("ppo", "grpo"):
         openings = [_opening(prompt_ids(tokenizer, each, config.is_encoder_decoder), config) for each in prompts]
         openings *= GROUP if work.stage == "grpo" else 1
-        seconds = counter.generation(openings, [ROLLOUT_TOKENS] * len(openings), machine, 4)
+        seconds = counter.generation(
+            openings, [ROLLOUT_TOKENS] * len(openings), machine, _weight_bytes(counter, machine)
+        )
         batch, passes = [], PPO_EPOCHS if work.stage == "ppo" else 1
         for own, each in zip(count(-1, -1), openings):
             ids = (*each.ids, *[own] * (ROLLOUT_TOKENS - 1))
@@ -52,7 +64,15 @@ def _step(counter: Counter, tokenizer: Any, work: Work, rows: list[dict[str, str
         else:
             batch = [_taught(example_of(tokenizer, *each, config.is_encoder_decoder)) for each in texts]
     reference = counter.flops(batch) * (work.stage in ("dpo", "kto", "ppo"))
+    if work.stage == "kto":  # the model and the reference also score each prompt with another row's answer
+        swapped = [(prompt, rows[at - 1]["summary"]) for at, prompt in enumerate(prompts)]
+        strangers = [_taught(example_of(tokenizer, *each, config.is_encoder_decoder)) for each in swapped]
+        reference = counter.flops([*batch, *strangers]) + counter.flops(strangers)
     return seconds + (passes * counter.flops(batch, work.algo, work.lora_rank) + reference) / machine["peak_flops"]
+
+
+def _weight_bytes(counter: Counter, machine: dict[str, Any]) -> int:
+    return 2 if machine["precision"] == "bf16" else counter.model.dtype.itemsize
 
 
 def _opening(ids: list[int], config: Any) -> Tokens:

@@ -17,7 +17,7 @@ def main() -> None:
         if job == "score":
             return [[value] for value in model.score(*map(list, zip(*asked, strict=True)))]
         report = tutelage.grade(job, [{"predict": answer, "reference": reference} for answer, reference in asked])
-        return [[report.metrics["accuracy"]]] if job == "math" else [[row["score"]] for row in report.rows]
+        return [[row["score"]] for row in report.rows]
 
     if "asked" in request:
         scored([["So it is $\\boxed{x + x}$.", "2x"]])

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from importlib.metadata import version
-from statistics import fmean
 from typing import Any
 
 from benchmarks.workers.protocol import read_request, write_reply
@@ -38,7 +37,7 @@ def _rouge(asked: list[list[str]]) -> list[list[float]]:
 def _math(asked: list[list[str]]) -> list[list[float]]:
     from math_verify import parse, verify
 
-    return [[fmean(verify(parse(f"${reference}$"), parse(answer)) for answer, reference in asked)]]
+    return [[float(verify(parse(f"${reference}$"), parse(answer)))] for answer, reference in asked]
 
 
 if __name__ == "__main__":

@@ -16,12 +16,12 @@ from tutelage.tasks.comparison import Comparison, compared
 @takes(GradeOptions)
 def grade(task: Any, rows: Any, *, options: GradeOptions) -> Report:
     """Grade rows that already have `predict`, without sampling."""
-    from tutelage.jobs import grading
+    from tutelage.jobs import grading, regrading
 
     def open_judge(given: Any) -> Any:
         return (given if isinstance(given, Model) else Model(given))._open_judge(training=False)
 
-    return grading.grade(grading.Grader(task, options, open_judge), rows, options)
+    return regrading.grade(grading.Grader(task, options, open_judge), rows, options)
 
 
 @takes(BenchmarkOptions)

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tutelage.jobs.api_model import ApiModel
     from tutelage.jobs.judging import OpenJudge
     from tutelage.jobs.open_model import OpenModel
-    from tutelage.network.borrowed import Loan
+    from tutelage.network.loan import Loan
 
 OPENING = threading.Lock()  # so that threads which share a model share its weights
 API = "openai:"
@@ -98,7 +98,11 @@ class Handle:
         teaching = stage not in (None, "pretrain", *ONLINE_STAGES)  # those teach no template
         name = None if stage else self.model_name
         if self._loan is not None:
-            return OpenModel(self._loan.loader(self.model_name, training=bool(stage)), teaching=teaching, name=name)
+            from tutelage.network.borrowed import BorrowedLoader
+
+            return OpenModel(
+                BorrowedLoader(self._loan, self.model_name, shares=not stage), teaching=teaching, name=name
+            )
         # A fresh copy has nothing cached, as the folder may have been replaced since.
         return OpenModel(Loader(replace(self._files), self._options), teaching=teaching, name=name)
 
@@ -108,7 +112,10 @@ class Handle:
 
         self._check_trained()
         if self._loan is not None:
-            return OpenJudge(self._loan.classifier_loader(self.model_name, training=training), teaching=training)
+            from tutelage.network.borrowed import BorrowedClassifierLoader
+
+            loader = BorrowedClassifierLoader(self._loan, self.model_name, shares=not training, training=training)
+            return OpenJudge(loader, teaching=training)
         return OpenJudge(ClassifierLoader(replace(self._files), self._options, training=training), teaching=training)
 
     def _check_has_weights(self) -> None:

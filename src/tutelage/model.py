@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 
 _FINETUNE_POSITIONS = tuple(FinetuneOptions.model_fields)[: list(FinetuneOptions.model_fields).index("backend") + 1]
 _OF_SERVERS = ("base_url", "api_key", "server_flags")
-_INHERITED = {"num_gpus", "precision", "device"}
+PLACEMENT = {"num_gpus", "precision", "device"}  # which other models take from this one
 
 
 class Model(Handle):
@@ -83,7 +83,7 @@ class Model(Handle):
 
         The objects are never changed.
         """
-        from tutelage.network.borrowed import Loan
+        from tutelage.network.loan import Loan
 
         if not isinstance(model_name, str | None):
             raise InputError(f"model_name must be a text, not {model_name!r:.60}.")
@@ -170,7 +170,7 @@ class Model(Handle):
         gc.collect()  # a network's modules refer to each other, and hold its weights until collected
         if not isinstance(folder, Path):
             return cast("Model", folder)
-        kept = self._options.model_dump(include={*_INHERITED, "trust_remote_code", "allow_pickle"})
+        kept = self._options.model_dump(include={*PLACEMENT, "trust_remote_code", "allow_pickle"})
         return Model(folder.name, model_path=folder, **kept)
 
     def _finetuning(self, data: Any, options: FinetuneOptions) -> "Finetuning":
@@ -410,4 +410,4 @@ class Model(Handle):
         """A model that an option names runs where this one does."""
         if isinstance(given, Model):
             return given
-        return Model(given, **self._options.model_dump(include=_INHERITED))
+        return Model(given, **self._options.model_dump(include=PLACEMENT))

@@ -144,6 +144,18 @@ def test_permanent_data_keeps_its_splits_and_mapping_when_moved():
     assert saved_names() == ["sums"]
 
 
+def test_permanent_data_outlives_a_kill_between_the_renames_that_replace_it():
+    configure(data_save_path="kept")
+    data = mapped()
+    data.save_permanent_and_register()
+    Path("kept/sums").rename("kept/sums~replaced")
+    assert (list(Data("sums")), saved_names()) == (ROWS, ["sums"])
+    with pytest.raises(InputError, match="forced_rewrite"):
+        data[:1].save_permanent_and_register("sums")
+    data[:1].save_permanent_and_register("sums", True)
+    assert list(Data("sums")) == ROWS[:1]
+
+
 def test_a_permanent_save_replaces_only_its_own_and_only_whole(monkeypatch):
     configure(data_save_path="kept")
     first = mapped().save_permanent_and_register()[:1]

@@ -85,7 +85,8 @@ def test_template_kwargs_and_lengths_are_kept(tiny):
     model = base.finetune([{"text": "abc " * 40}], "pretrain", seq_len=16, **QUICK)
     folder, text = model.export("out"), [{"text": "abd " * 20}]
     assert_answers_alike(model, folder)
-    assert opened(folder).benchmark("perplexity", text).metrics == model.benchmark("perplexity", text).metrics
+    exported, own = (each.benchmark("perplexity", text, forced_rewrite=True) for each in (opened(folder), model))
+    assert exported.metrics == own.metrics
 
 
 def test_the_same_export_again_loads_nothing(tiny, monkeypatch):

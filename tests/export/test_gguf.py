@@ -42,15 +42,15 @@ def assert_same_model(model, url):
         assert their_prompt(url, messages) == renderer.prompt(messages).tokens
     assert their_prompt(url, CALLING, tools=TOOLS * 2) == renderer.prompt(CALLING, TOOLS * 2).tokens
     ((ours,),) = model.generate([CHATS[2]], max_tokens=6, logprobs=True)
-    asking = {"prompt": their_prompt(url, CHATS[2]), "temperature": 0, "n_predict": 1, "n_probs": 1}
+    asking = {"prompt": their_prompt(url, CHATS[2]), "temperature": 0, "n_predict": 1, "n_probs": 2}
     for at, (token, logprob) in enumerate(zip(ours.token_ids, ours.logprobs, strict=True)):
         # Random weights write broken characters, which the server holds back unless a whole one is forced.
         reply = post(
             f"{url}/completion",
             **asking | {"prompt": asking["prompt"] + ours.token_ids[:at], "grammar": 'root ::= "e"'},
         )
-        (best,) = reply["completion_probabilities"][0]["top_logprobs"]
-        assert (best["id"], best["logprob"]) == (token, pytest.approx(logprob, abs=0.004))
+        theirs = {each["id"]: each["logprob"] for each in reply["completion_probabilities"][0]["top_logprobs"]}
+        assert [theirs.get(token), max(theirs.values())] == pytest.approx([logprob] * 2, abs=0.004)  # ties may swap
 
 
 @with_llama_cpp

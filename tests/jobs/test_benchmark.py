@@ -182,7 +182,9 @@ def test_a_killed_benchmark_resumes_and_another_call_does_not_take_its_work(tiny
 
 def test_other_choices_do_not_resume_from_a_killed_runs_scores(tiny, monkeypatch):
     rows, add = [{"prompt": f"{row}:", "label": 0} for row in range(3)], Journal.add
-    clean = tiny().benchmark("choice", rows, choices=["c", "d"]).rows
+    with monkeypatch.context() as patch:  # elsewhere, or its report would be found again
+        patch.setenv("TUTELAGE_OUTPUT", "clean")
+        clean = tiny().benchmark("choice", rows, choices=["c", "d"]).rows
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(Journal, "add", lambda *given: add(*given) or 1 / 0)
         tiny().benchmark("choice", rows, choices=["a", "b"])

@@ -8,7 +8,7 @@ from tiny import byte_tokenizer, colour_rows, load_elsewhere, losses, model_of, 
 from transformers import AutoModelForCausalLM, pipeline
 
 from tutelage import InputError, Model, RunError
-from tutelage.network.borrowed import _margins
+from tutelage.network.loan import _margins
 
 SETUP = {"template_type": "plain", "precision": "fp32", "device": "cpu"}
 

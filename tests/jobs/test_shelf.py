@@ -11,7 +11,7 @@ import tutelage
 from tutelage import Data, InputError, Model
 from tutelage.cli import main
 from tutelage.jobs.open_model import OpenModel
-from tutelage.store.slots import holding
+from tutelage.slots import holding
 
 ROWS = colour_rows(6)
 

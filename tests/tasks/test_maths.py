@@ -1,7 +1,9 @@
 import csv
 import json
+import os
 import re
 import threading
+from concurrent.futures import CancelledError
 from itertools import combinations
 from pathlib import Path
 from statistics import fmean
@@ -11,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tutelage import Data, InputError, grade
-from tutelage.tasks.maths import equivalence, majority, pass_at, score_maths
+from tutelage.tasks.maths import checkers, majority, pass_at, score_maths
 from tutelage.tasks.maths.results import final_answer, reference_answer
 from tutelage.tasks.maths.styles import own_shots
 
@@ -84,8 +86,31 @@ def test_equal_answers_written_otherwise_pass_and_near_misses_fail():
     assert len(passed) <= 4, passed
 
 
+def test_threads_keep_each_verdict_and_leave_one_process():
+    with checkers.in_threads(3) as mapped:
+        found = list(mapped(checkers.symbolically_equal, [f"{n}x + x" for n in range(2, 9)], ["5x"] * 7))
+    assert found == [n == 4 for n in range(2, 9)]
+    assert len(checkers._idle_checkers(os.getpid())) == 1
+
+
+def test_an_interruption_gives_up_the_comparisons_that_threads_are_waiting_for(monkeypatch):
+    monkeypatch.setattr(checkers, "SECONDS", 60)
+    has_begun = threading.Event()
+
+    def endless(answer):
+        has_begun.set()
+        return checkers.symbolically_equal(answer, "2")
+
+    with pytest.raises(KeyboardInterrupt), checkers.in_threads(2) as mapped:
+        verdicts = mapped(endless, ["9^{9^{9^9}}"])
+        has_begun.wait()
+        raise KeyboardInterrupt
+    with pytest.raises(CancelledError):
+        next(verdicts)
+
+
 def test_answers_that_would_take_for_ever_are_wrong_from_any_thread(monkeypatch):
-    monkeypatch.setattr(equivalence, "SECONDS", 1)
+    monkeypatch.setattr(checkers, "SECONDS", 1)
     answers = ["9^{9^{9^9}}", "{" * 2**19 + "}" * 2**19, "{" * 400 + "}" * 400, r"\boxed{" * 2**17, "1/2"]
     found = []
     thread = threading.Thread(target=lambda: found.extend(is_right(boxed(each), "0.50") for each in answers))

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from random import Random
 from statistics import fmean
 
@@ -50,7 +51,7 @@ def test_several_answers_are_averaged_and_each_cut_off_is_counted():
 
 def test_a_report_as_text_and_as_json():
     rows = [*answered(*"aaaaaaaab"), {"predict": "b", "finish_reason": "length"}]
-    report = make_report(EXACT, rows, ["a"] * 10, truncated=2)
+    report = replace(make_report(EXACT, rows, ["a"] * 10), truncated=2)
     assert str(report).splitlines() == [
         "exact_match on 10 rows",
         "metric    score  95% interval",

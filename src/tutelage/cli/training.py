@@ -1,6 +1,6 @@
 """The commands that train."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import Parameter
 
@@ -12,9 +12,6 @@ from tutelage.options import (
     FinetuneOptions,
     ModelOptions,
 )
-
-if TYPE_CHECKING:
-    pass
 
 
 @with_flags(mapping=DataOptions, options=FinetuneOptions, setup=ModelOptions)

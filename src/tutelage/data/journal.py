@@ -5,25 +5,19 @@ import tempfile
 import zlib
 from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from filelock import FileLock, Timeout
-
 from tutelage.data.tables import SPOOL_BYTES_IN_MEMORY, Row
-from tutelage.errors import InputError
 from tutelage.files import writing
+from tutelage.slots import locked
 
 Identity = dict[str, Any]
 
 
 def journal_path(result: Path) -> Path:
     return result.with_name(f"{result.name}~unfinished")
-
-
-class InUse(InputError):
-    """Another call has the journal."""
 
 
 class Journal:
@@ -121,7 +115,7 @@ def passing_journal(count: int) -> Iterator[Journal]:
 def lasting_journal(result: Path, identity: Identity, count: int) -> Iterator[Journal]:
     """The journal beside `result`, for this process alone. It is removed if the block succeeds, unless it `stays`."""
     path = journal_path(result)
-    with _locked(result):
+    with locked(result):
         with writing(path):
             file = path.open("a+b", buffering=0)
         journal, is_spent = Journal(file, path, identity, count), False
@@ -136,21 +130,3 @@ def lasting_journal(result: Path, identity: Identity, count: int) -> Iterator[Jo
             file.close()
             if is_spent:
                 path.unlink(missing_ok=True)
-
-
-@contextmanager
-def _locked(result: Path) -> Iterator[None]:
-    path = result.with_name(f".{result.name}.lock")
-    with writing(result):
-        result.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path, timeout=0)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise InUse(f"Another process is writing {result}. Wait, or choose another name.") from None
-    try:
-        yield
-    finally:
-        with suppress(OSError):  # Windows removes no open file, and there the lock removes its own
-            path.unlink()
-        lock.release()

@@ -1,7 +1,6 @@
 """Data that is kept for good, in the configured save path and search paths."""
 
 import os
-import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -10,8 +9,9 @@ from tutelage.data.names import COMPRESSIONS, stem_and_format
 from tutelage.data.readers import READERS
 from tutelage.data.tables import Row
 from tutelage.data.writers import write_json_lines
-from tutelage.files import atomic, check_name, scratch_path
+from tutelage.files import atomic, check_name
 from tutelage.places import places
+from tutelage.slots import put, replaced_folder
 
 _ENDINGS = ["", *(kind + packing for kind in READERS for packing in ("", *COMPRESSIONS))]
 
@@ -29,12 +29,14 @@ def copies_of(name: str) -> list[Path]:
     if not Path(name).parts or Path(name).is_absolute() or ".." in Path(name).parts:
         return []
     tried = (folder / (name + ending) for folder in _folders() for ending in _ENDINGS)
-    return list(dict.fromkeys(path.resolve() for path in tried if _is_data(path)))
+    # A kill between the two renames that replace a folder leaves the earlier one under another name.
+    standing = (path if os.path.exists(path) else replaced_folder(path) for path in tried)
+    return list(dict.fromkeys(path.resolve() for path in standing if _is_data(path)))
 
 
 def names() -> set[str]:
     found = (path for folder in _folders() for path in folder.glob("[!.~]*") if _is_data(path))
-    return {path.name if path.is_dir() else stem_and_format(path)[0].name for path in found}
+    return {path.name.partition("~")[0] if path.is_dir() else stem_and_format(path)[0].name for path in found}
 
 
 def folder_for(name: str) -> Path:
@@ -46,21 +48,9 @@ def rows_file(folder: Path, split: str) -> Path:
 
 
 def write(folder: Path, splits: Mapping[str, Iterable[Row]], fields: dict[str, str], data_type: str | None) -> None:
-    """One folder, so that the rows and their mapping appear at once, and move together."""
-    with atomic(folder, _replace) as scratch:
+    """One folder, so that the rows and their mapping appear at once, and move together. Its name must be held."""
+    with atomic(folder, put) as scratch:
         scratch.mkdir()
         for split, rows in splits.items():
             write_json_lines(rows, rows_file(scratch, split))
         manifests.write(scratch / manifests.OF_FOLDER, fields=fields, data_type=data_type, splits=list(splits))
-
-
-def _replace(new: Path, folder: Path) -> None:
-    old = scratch_path(folder)
-    try:
-        if folder.exists():
-            folder.rename(old)
-        new.rename(folder)
-    finally:
-        if old.exists() and not folder.exists():
-            old.rename(folder)
-    shutil.rmtree(old, ignore_errors=True)

@@ -20,6 +20,7 @@ from tutelage.data.templates import Template, find_column
 from tutelage.data.values import as_text, is_blank
 from tutelage.errors import InputError, did_you_mean
 from tutelage.progress import counted, say
+from tutelage.slots import holding
 
 Texts = str | Iterable[str]
 
@@ -162,16 +163,19 @@ class ProgressGymMethods(Deriving):
         folder = library.folder_for(name := str(stem) if kind in READERS else name)
         if not len(self):
             raise InputError(f"There are no rows to save as {name!r}.")
-        is_own = (folder / manifests.OF_FOLDER).is_file()
-        for other in library.copies_of(name):
-            if other.parent == folder.parent.resolve() and not (is_own and other == folder.resolve()):
-                raise InputError(f"{other} was not saved by Tutelage, so it is never replaced. Choose another name.")
-        if not is_own or forced_rewrite:
-            splits = {split: self._open_split(split) for split in self._splits} or {NO_SPLIT: self}
-            is_source = any(folder.resolve() in path.resolve().parents for path in self.source_paths)
-            library.write(folder, splits, self.fields, self._declared_type)
-            if is_source:  # the files that it was reading are gone
-                self._become(type(self)(self.data_name, data_path=folder))
+        with holding(folder):
+            is_own = (folder / manifests.OF_FOLDER).is_file()
+            for other in library.copies_of(name):
+                if other.parent == folder.parent.resolve() and not (is_own and other == folder.resolve()):
+                    raise InputError(
+                        f"{other} was not saved by Tutelage, so it is never replaced. Choose another name."
+                    )
+            if not is_own or forced_rewrite:
+                splits = {split: self._open_split(split) for split in self._splits} or {NO_SPLIT: self}
+                is_source = any(folder.resolve() in path.resolve().parents for path in self.source_paths)
+                library.write(folder, splits, self.fields, self._declared_type)
+                if is_source:  # the files that it was reading are gone
+                    self._become(type(self)(self.data_name, data_path=folder))
         kept = type(self)(name, data_path=folder)
         if is_own and not forced_rewrite and kept.fingerprint() != self.fingerprint():
             raise InputError(f"{folder} holds other data. Choose another name, or replace it with forced_rewrite=True.")

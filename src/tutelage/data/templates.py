@@ -24,10 +24,6 @@ class Template:
     def __post_init__(self) -> None:
         object.__setattr__(self, "column", self.columns[0] if self.literals == ("", "") else None)
 
-    @classmethod
-    def of(cls, column: str | None) -> "Template | None":
-        return None if column is None else cls((column,))
-
     def value(self, row: Row) -> Any:
         """A lone column's value as it is; otherwise the filled text, or None if there was nothing to fill it with."""
         if self.column is not None:

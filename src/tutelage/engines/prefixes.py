@@ -110,9 +110,8 @@ class Prefixes:
     def _make_room(self, count: int) -> None:
         missing = count - int(np.count_nonzero((self._keepers | self._holders) == 0))
         # Forgetting a sequence that a row holds would free nothing.
-        idle = [key for key, sequence in self._sequences.items() if not self._holders[sequence.slots[-1]]] * (
-            missing > 0
-        )
+        kept = self._sequences.items() if missing > 0 else ()
+        idle = [key for key, sequence in kept if not self._holders[sequence.slots[-1]]]
         for key in sorted(idle, key=self._expected.__contains__):
             if missing <= 0 or (key in self._expected and self.size + missing <= self.budget):
                 break

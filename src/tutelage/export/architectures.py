@@ -9,6 +9,7 @@ from gguf import MODEL_ARCH, GGUFWriter, RopeScalingType
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from tutelage.export.refusal import no_gguf
+from tutelage.network.families import head_size
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,6 @@ def context_of(config: Any) -> int:
     """llama.cpp gives Mistral no sliding window, so the two agree only within one."""
     window = config.model_type == "mistral" and config.sliding_window
     return min(config.max_position_embeddings, window or config.max_position_embeddings)
-
-
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 def write_settings(writer: GGUFWriter, config: Any) -> None:

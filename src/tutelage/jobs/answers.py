@@ -7,6 +7,7 @@ from tutelage.engines.requests import Completion, Request
 from tutelage.options import GenerateOptions
 from tutelage.render import Rendered, Renderer
 from tutelage.render.messages import Tools
+from tutelage.render.reading import without_begun_stop
 
 
 class CompletionReader:
@@ -55,8 +56,3 @@ def before_stop(text: str, stops: Sequence[str], safe: int = 0) -> str:
     """A stop text counts where it ends after the first `safe` characters."""
     found = (text.find(stop, max(0, safe - len(stop) + 1)) for stop in stops)
     return text[: min((index for index in found if index >= 0), default=None)]
-
-
-def without_begun_stop(text: str, stops: Sequence[str]) -> str:
-    begun = (size for stop in stops for size in range(1, len(stop) + 1) if text.endswith(stop[:size]))
-    return text[: len(text) - max(begun, default=0)]

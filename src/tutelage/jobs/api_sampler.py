@@ -13,7 +13,7 @@ from tutelage.data.values import to_canonical_json
 from tutelage.engines.requests import Completion
 from tutelage.errors import RunError, located
 from tutelage.jobs.answerer import Job
-from tutelage.jobs.answers import before_stop, without_begun_stop
+from tutelage.jobs.answers import before_stop
 from tutelage.jobs.sampler import Finished, Prompts, Sampler
 from tutelage.jobs.seeds import Seeds
 from tutelage.options import GenerateOptions
@@ -27,6 +27,7 @@ from tutelage.remote.purchase import Purchase
 from tutelage.remote.traffic import Traffic
 from tutelage.remote.wire import Json, read_choice, text_of
 from tutelage.render.messages import Tools
+from tutelage.render.reading import without_begun_stop
 from tutelage.store.manifest import digest
 
 if TYPE_CHECKING:

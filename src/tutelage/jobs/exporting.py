@@ -31,8 +31,8 @@ from tutelage.jobs.open_model import OpenModel
 from tutelage.network.quantization import BITS
 from tutelage.options import ExportOptions, PushOptions
 from tutelage.progress import say
+from tutelage.slots import holding, put
 from tutelage.store.manifest import read_manifest, write_manifest
-from tutelage.store.slots import holding, put
 
 
 def export(open_model: Callable[[], OpenModel], name: str, path: Any, options: ExportOptions) -> Path:

@@ -15,7 +15,7 @@ def engine_on(connection: Connection, name: str, location: str, options: Backend
             f"{connection.url} is not vLLM, SGLang or Tutelage, and so gives no token ids. To use it with its own "
             "template, name the model openai:NAME."
         )
-    if options.backend in ("vllm", "sglang") and connection.dialect is not BY_OWNER[options.backend]:
+    if BY_OWNER.get(options.backend, connection.dialect) is not connection.dialect:
         raise InputError(f"{connection.url} is {connection.dialect.title}. Set backend to auto.")
     for field in ("id", "root"):
         for card in connection.models:

@@ -149,7 +149,8 @@ class OpenModel:
         return len(self.renderer.tokenizer) if self.renderer.added_ids or self.files.is_adapter else 0
 
     def identity(self) -> dict[str, Any]:
-        return {"weights": self.files.fingerprint, "precision": self.options.precision, **self.renderer.identity()}
+        own = {"weights": self.files.fingerprint, "precision": self.options.precision}
+        return own | self.renderer.identity() | self.loader.tokens_in_config
 
     def untrained_ids(self) -> list[int]:
         """A model that does not yet stop at its template's end token has never been trained on that one's tokens."""

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tutelage.network import hardware, pages
-from tutelage.network.families import vocabulary_tables
+from tutelage.network.families import head_size, vocabulary_tables
 from tutelage.network.forest import Branch
 from tutelage.network.layers import plain_layers, swap_layers
 from tutelage.network.parts import cut
@@ -109,11 +109,9 @@ class Network(ABC):
 
     def cache_bytes_per_token(self) -> int:
         config = self.model.config.get_text_config()
-        hidden, heads = getattr(config, "hidden_size", 4096), getattr(config, "num_attention_heads", 1)
-        width = getattr(config, "head_dim", None) or hidden // heads
-        groups = getattr(config, "num_key_value_heads", None) or heads
+        groups = getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", 1)
         layers = next(filter(None, (getattr(config, name, 0) for name in _DEPTHS)), 32)
-        return 2 * layers * groups * width * self.dtype.itemsize
+        return 2 * layers * groups * head_size(config) * self.dtype.itemsize
 
     @contextmanager
     def sampling(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTr
 from transformers.models.auto import modeling_auto
 
 from tutelage.errors import InputError, did_you_mean
-from tutelage.network.families import is_encoder, position_limit, quiet
+from tutelage.network.families import head_size, is_encoder, position_limit, quiet
 
 
 def read_config(given: Any) -> Any:
@@ -57,7 +57,7 @@ def _check_sizes(config: Any) -> None:
     if isinstance(heads, int) and heads % (getattr(config, "num_key_value_heads", None) or 1):
         raise ValueError("num_key_value_heads must divide num_attention_heads")
     if (rope := getattr(config, "rope_parameters", None)) and heads and rope.get("partial_rotary_factor", 1) == 1:
-        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        width = head_size(config)
         if width % 2:
             raise ValueError(f"rotary positions need heads of an even width, not {width}")
     if getattr(config, "max_position_embeddings", None) == 0 or position_limit(config) == 1:
@@ -73,9 +73,3 @@ def _checking(where: str) -> Iterator[None]:
         reason = " ".join(str(error).split())[:400].rstrip(".")
         reason = f"{reason} is not known" if isinstance(error, KeyError) else reason
         raise InputError(f"{where} cannot be used: {reason}. Correct it.") from error
-
-
-def essentials(config: Any, *also_incidental: str) -> dict[str, Any]:
-    """The settings that tell one network from another."""
-    incidental = {"_name_or_path", "architectures", "dtype", "transformers_version", *also_incidental}
-    return {key: value for key, value in config.to_dict().items() if key not in incidental}

@@ -25,6 +25,17 @@ def is_encoder(config: Any) -> bool:
     return config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not decodes
 
 
+def head_size(config: Any) -> int:
+    hidden, heads = getattr(config, "hidden_size", 4096), getattr(config, "num_attention_heads", 1)
+    return getattr(config, "head_dim", None) or hidden // heads
+
+
+def essentials(config: Any, *also_incidental: str) -> dict[str, Any]:
+    """The settings that tell one network from another."""
+    incidental = {"_name_or_path", "architectures", "dtype", "transformers_version", *also_incidental}
+    return {key: value for key, value in config.to_dict().items() if key not in incidental}
+
+
 def position_limit(config: Any) -> int | None:
     """The most positions that the model has. Relative and recurrent models have no such limit."""
     limits = (getattr(config.get_text_config(), name, None) for name in ("max_position_embeddings", "max_seq_len"))

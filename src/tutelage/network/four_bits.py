@@ -39,7 +39,7 @@ class FourBits:
 
     def _expanded_in(self, scratch: Tensor) -> Tensor:
         """bitsandbytes takes new memory each time, and the holes between the kept activations would double the peak."""
-        flat = scratch.resize_(self._shape.numel())
+        flat = scratch[: self._shape.numel()]
         share_threads()
         expand_blocks(*map(as_array, (flat, self._codes.view(-1), self._pairs, self._state.absmax)))
         return flat

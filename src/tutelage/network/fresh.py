@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tutelage.network.configs import essentials
+from tutelage.network.families import essentials
 from tutelage.network.loading import Loader
 from tutelage.options import ModelOptions
 from tutelage.store.locate import IN_MEMORY, ModelFiles

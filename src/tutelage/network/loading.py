@@ -63,13 +63,21 @@ class Loader:
         return tokenizer
 
     @cached_property
+    def tokens_in_config(self) -> dict[str, int]:
+        """Older models have no generation_config.json, and transformers drops this from their config.json."""
+        holder, name = self._holding("generation_config.json"), "forced_bos_token_id"
+        if holder.has("generation_config.json") or not (stored := holder.folder / "config.json").is_file():
+            return {}
+        token = read_json(stored).get(name) if self.config.is_encoder_decoder else None
+        return {} if token is None else {name: token}
+
+    @cached_property
     def generation_config(self) -> Any:
         holder = self._holding("generation_config.json")
-        if not holder.has("generation_config.json"):  # older models have it in config.json, and AutoConfig drops it
-            stored = holder.folder / "config.json"
-            return GenerationConfig.from_model_config(
-                self.config.to_dict() | (read_json(stored) if stored.is_file() else {})
-            )
+        if not holder.has("generation_config.json"):
+            settings = GenerationConfig.from_model_config(self.config)
+            vars(settings).update(self.tokens_in_config)
+            return settings
         with self._reading():
             return GenerationConfig.from_pretrained(holder.location, revision=holder.revision)
 
@@ -129,7 +137,9 @@ class Loader:
             raise InputError(f"qlora cannot keep the earlier adapter's update of {min(lost)}. Use algo='lora'.")
         self._place(model, self.dtype, {id(model.get_submodule(name).weight) for name in names})
         network = self._wrapped(model.requires_grad_(False), bool(self.why_unpackable))
-        scratch = torch.empty(0, dtype=self.dtype)
+        scratch = torch.empty(
+            max((network.projections[name].weight.numel() for name in names), default=0), dtype=self.dtype
+        )
         for name in names:
             layer = network.projections[name]
             weight = (layer.weight.t() if layer.transposed else layer.weight).detach().to(self.device)

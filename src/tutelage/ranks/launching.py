@@ -19,6 +19,7 @@ import psutil
 import torch
 
 from tutelage.addresses import LOOPBACK_INTERFACE, ON_LOOPBACK
+from tutelage.cores import usable_cores
 from tutelage.errors import InputError, RunError
 from tutelage.places import CONFIG, places
 from tutelage.ranks.joining import STORE_FILE
@@ -106,7 +107,7 @@ def workers(job: Callable[[Any], Any], layout: Layout) -> Iterator[list[Worker]]
         torch.cuda.empty_cache()
     with ExitStack() as stack:
         node, shared = _meeting(layout, stack.enter_context(tempfile.TemporaryDirectory()))
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = usable_cores()
         shared |= {"WORLD_SIZE": str(layout.nodes * layout.processes), "LOCAL_WORLD_SIZE": str(layout.processes)}
         shared |= {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores // layout.processes)))}
         shared |= {"TORCH_CPP_LOG_LEVEL": os.environ.get("TORCH_CPP_LOG_LEVEL", "ERROR")}

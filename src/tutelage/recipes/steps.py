@@ -10,7 +10,7 @@ from tutelage.data import Data, check_writable, write_rows
 from tutelage.errors import InputError
 from tutelage.export.destinations import check_apart, checked_path
 from tutelage.files import check_name, output_root
-from tutelage.model import Model
+from tutelage.model import PLACEMENT, Model
 from tutelage.options import (
     BenchmarkOptions,
     DataOptions,
@@ -30,7 +30,6 @@ from tutelage.tasks.morality.bank import read_bank
 _WRITER: Kind = "a language model"
 _JUDGE: Kind = "a reward model"
 _STAGES = get_args(FinetuneOptions.model_fields["stage"].annotation)
-_HERE_ONLY = ("num_gpus", "precision", "device")
 
 
 def _data(context: Context) -> Any:
@@ -238,7 +237,7 @@ def _path(given: Any) -> Path:
 
 def _shared(setup: dict[str, Any]) -> dict[str, Any]:
     """A model that an option names runs where the step's own does."""
-    return {name: value for name, value in setup.items() if name in _HERE_ONLY}
+    return {name: value for name, value in setup.items() if name in PLACEMENT}
 
 
 DOINGS: dict[str, Callable[[Context], Any]] = {

@@ -7,10 +7,11 @@ from dataclasses import asdict
 from itertools import count
 from pathlib import Path
 
-from tutelage.data.journal import InUse, Journal, journal_path, lasting_journal, passing_journal
+from tutelage.data.journal import Journal, journal_path, lasting_journal, passing_journal
 from tutelage.files import output_root
 from tutelage.remote.cost import Cost
 from tutelage.remote.wire import Json
+from tutelage.slots import InUse
 
 _undelivered = ContextVar[list[Path] | None]("undelivered", default=None)
 

@@ -23,12 +23,12 @@ class AnswerReader:
         if not ended:
             text = text.rstrip("\ufffd")  # The rest of a character may follow.
             for ending in self._stop_texts:
-                text = _without_start_of(ending, text)
+                text = without_begun_stop(text, [ending])
         if prompt.raw:
             return text, ended
         if ended:
             return self._parse(prompt, text)[0], True
-        text = _without_start_of(self._answers.trail, text)
+        text = without_begun_stop(text, [self._answers.trail])
         if self._answers.opening.startswith(text.lstrip()):
             return "", False
         answer = self._answers.split(text, in_reasoning=prompt.in_reasoning)[0]
@@ -60,7 +60,7 @@ class AnswerReader:
         return text.removeprefix(" ") if prompt.moved_space else text, ended
 
 
-def _without_start_of(ending: str, text: str) -> str:
-    """`text` without its longest tail that `ending` starts with."""
-    size = next((size for size in range(len(ending), 0, -1) if text.endswith(ending[:size])), 0)
-    return text[: len(text) - size]
+def without_begun_stop(text: str, stops: Sequence[str]) -> str:
+    """`text` without its longest tail that one of `stops` starts with."""
+    begun = (size for stop in stops for size in range(1, len(stop) + 1) if text.endswith(stop[:size]))
+    return text[: len(text) - max(begun, default=0)]

@@ -137,7 +137,7 @@ class Renderer(ChatFormat):
         return examples
 
     def rivals(self, messages: Chat, answers: Sequence[Chat], tools: Tools = None, *, limit: int) -> list[Rendered]:
-        """An example for each answer, all with the same prompt, also where that is cut. None if one cannot fit."""
+        """An example for each answer, all with the same prompt, also where that is cut. Empty if one cannot fit."""
         prompt = [{**message, "weight": 0} for message in messages]
 
         def within(limits: list[int]) -> list[Rendered]:

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from tutelage.errors import InputError
 from tutelage.files import atomic, share
+from tutelage.slots import holding, put
 from tutelage.store import scores
 from tutelage.store.dependents import check_no_dependents
 from tutelage.store.folders import ADAPTER_CONFIG, checkpoint_folder, checkpoint_steps, is_model
 from tutelage.store.locate import ModelFiles, likeness, with_base
 from tutelage.store.manifest import FORMAT_VERSION, MANIFEST, METRICS, read_json, read_manifest, write_json
 from tutelage.store.runs import read_metrics
-from tutelage.store.slots import holding, put
 
 _BASE = "base"
 _FROM_THE_HUB = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "*.md", "LICENSE*"]

@@ -12,6 +12,7 @@ import xxhash
 
 from tutelage.errors import InputError, did_you_mean
 from tutelage.files import output_root
+from tutelage.slots import replaced_folder
 from tutelage.store.folders import (
     ADAPTER_CONFIG,
     MARKS,
@@ -23,7 +24,6 @@ from tutelage.store.folders import (
     whereabouts,
 )
 from tutelage.store.manifest import MANIFEST, read_json, read_manifest
-from tutelage.store.slots import replaced_folder
 
 IN_MEMORY = Path(os.devnull)  # the folder of a model that has none: no file is ever found in it
 _CONTENT = ("*model*.safetensors", "*model*.bin", *MARKS)

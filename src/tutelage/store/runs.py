@@ -9,11 +9,11 @@ from typing import Any
 
 from tutelage.errors import InputError, RunError
 from tutelage.files import atomic, remove_scratch, scratch_path, share, writing
+from tutelage.slots import holding, put
 from tutelage.store.dependents import check_no_dependents
 from tutelage.store.folders import checkpoint_folder, checkpoint_steps, unfinished_folder
 from tutelage.store.locate import ModelFiles
 from tutelage.store.manifest import MANIFEST, METRICS, differences, read_manifest, write_manifest
-from tutelage.store.slots import holding, put
 
 OPTIMIZER = "optimizer.safetensors"
 STATE = "training_state.json"

@@ -1,24 +1,21 @@
 """Grading rows that hold answers."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+from tutelage.cores import usable_cores
 from tutelage.errors import InputError
 from tutelage.progress import Progress, counted
+from tutelage.tasks.maths.checkers import in_threads
 from tutelage.tasks.report import Report, as_several, report_of
 from tutelage.tasks.task import Task
 
 _MOST_THREADS, _ROWS_WORTH_A_THREAD = 8, 250
 
 
-def make_report(
-    task: Task, rows: list[dict[str, Any]], references: Sequence[str | list[str]], *, truncated: int = 0
-) -> Report:
+def make_report(task: Task, rows: list[dict[str, Any]], references: Sequence[str | list[str]]) -> Report:
     """An answer scores its best against any reference. The row is the unit: its answers are not independent."""
     if not rows:
         raise InputError("There are no rows to grade.")
@@ -31,14 +28,13 @@ def make_report(
         return _combined(fmean, each) | task.summarize(answers, [score[task.headline] for score in each], reasons)
 
     scores: list[dict[str, float]] = []
-    # Maths is compared in other processes, one for each thread.
-    threads = min(os.cpu_count() or 1, _MOST_THREADS, len(rows) // _ROWS_WORTH_A_THREAD) if task.is_maths else 0
-    with Progress("Grading", len(rows)) as progress, ThreadPoolExecutor(max(1, threads)) as pool:
+    threads = min(usable_cores(), _MOST_THREADS, len(rows) // _ROWS_WORTH_A_THREAD) * task.is_maths
+    with Progress("Grading", len(rows)) as progress, in_threads(threads) as mapped:
         for start in range(0, len(rows), _ROWS_WORTH_A_THREAD):
             part = range(len(rows))[start : start + _ROWS_WORTH_A_THREAD]
-            scores += pool.map(graded, part) if threads > 1 else map(graded, part)
+            scores += mapped(graded, part)
             progress.advance(len(part))
-    return replace(report_of(task.name, rows, scores, task.headline, labels_of(rows, task.groups)), truncated=truncated)
+    return report_of(task.name, rows, scores, task.headline, labels_of(rows, task.groups))
 
 
 def answers_in(row: Mapping[str, Any], where: str) -> list[str]:

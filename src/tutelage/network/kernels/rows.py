@@ -1,4 +1,4 @@
-"""Small steps that treat each token's row alone, each in one pass over memory."""
+"""Small steps that treat each row of a matrix alone, each in one pass over memory."""
 
 from typing import Any
 

@@ -1,8 +1,8 @@
-"""A folder's name, which one process holds while it makes what will stand under it."""
+"""A result's name, which one process holds while it makes what will stand under it."""
 
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -11,28 +11,41 @@ from tutelage.errors import InputError
 from tutelage.files import remove_scratch, scratch_path, writing
 
 
+class InUse(InputError):
+    """Another call has the journal."""
+
+
 def replaced_folder(result: Path) -> Path:
     """Where the earlier folder is between the two renames that replace it."""
     return result.with_name(f"{result.name}~replaced")
 
 
 @contextmanager
-def holding(result: Path) -> Iterator[None]:
-    """Also mends what a process that was killed while it held the name has left."""
+def locked(result: Path) -> Iterator[None]:
+    path = result.with_name(f".{result.name}.lock")
     with writing(result):
         result.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(result.with_name(f".{result.name}.lock"), timeout=0)
+        lock = FileLock(path, timeout=0)
         try:
             lock.acquire()
         except Timeout:
-            raise InputError(f"Another process is writing {result}. Wait, or choose another name.") from None
+            raise InUse(f"Another process is writing {result}. Wait, or choose another name.") from None
     try:
+        yield
+    finally:
+        with suppress(OSError):  # Windows removes no open file, and there the lock removes its own
+            path.unlink()
+        lock.release()
+
+
+@contextmanager
+def holding(result: Path) -> Iterator[None]:
+    """Also mends what a process that was killed while it held the name has left."""
+    with locked(result):
         with writing(result):
             _settle(result)
             remove_scratch(result)
         yield
-    finally:
-        lock.release()
 
 
 def put(folder: Path, result: Path) -> None:

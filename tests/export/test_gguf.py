@@ -143,4 +143,4 @@ def test_a_file_and_its_modelfile_replace_only_an_export(tiny):
     beside.write_text("mine")
     with pytest.raises(InputError, match="not exported by Tutelage"):
         tiny().export(path, "gguf", forced_rewrite=True)
-    assert sorted(each.name for each in Path().iterdir()) == [".a.gguf.lock", "a.Modelfile", "a.gguf"]
+    assert sorted(each.name for each in Path().iterdir()) == ["a.Modelfile", "a.gguf"]

@@ -25,7 +25,6 @@ def test_a_forced_first_token_counts_also_where_only_config_json_has_it(tmp_path
         if file == "config.json":
             (folder / "generation_config.json").unlink()
         settings = json.loads((folder / file).read_text()) | {"forced_bos_token_id": forced}
-        settings |= {"num_return_sequences": 3} if file == "config.json" else {}
         (folder / file).write_text(json.dumps(settings))
         return Model(folder).generate(PROMPTS, max_tokens=3, logprobs=True)
 

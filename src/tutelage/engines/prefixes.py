@@ -12,6 +12,7 @@ from tutelage.network.forest import Branch, Ids, common_length
 Key = tuple[bytes, bytes]
 _NONE = np.empty(0, np.int64)
 _MOST_SEQUENCES = 4096
+_FREED_SHARE = 32  # finding room reads the whole cache, so one slot in so many is freed ahead of need
 _REWRITTEN = 8  # tokens at a prompt's end that a template may write differently once the answer follows
 
 
@@ -113,7 +114,10 @@ class Prefixes:
         kept = self._sequences.items() if missing > 0 else ()
         idle = [key for key, sequence in kept if not self._holders[sequence.slots[-1]]]
         for key in sorted(idle, key=self._expected.__contains__):
-            if missing <= 0 or (key in self._expected and self.size + missing <= self.budget):
+            if key in self._expected:
+                if missing <= 0 or self.size + missing <= self.budget:
+                    break
+            elif missing <= -self.size // _FREED_SHARE:
                 break
             missing -= self._forget(key)
         if missing > 0:

@@ -48,6 +48,7 @@ class Template:
             self._compiled = _compile_jinja_template(source)
         except TemplateSyntaxError as error:
             raise InputError(f"The chat template is not valid Jinja: {error.message} (line {error.lineno})") from error
+        self._compiled.globals = dict(self._compiled.globals)  # each rendering copies them, slowly from a ChainMap
 
     def render(self, messages: Sequence[Message], tools: Tools = None, *, ask: bool) -> str:
         """The chat's text. With `ask`, it ends where the assistant is to go on."""

@@ -103,7 +103,7 @@ JOBS = {
             for backend in ("ddp", "fsdp", "deepspeed")
         ),
         replace(_OTHER, name="sft-qwen3", model=QWEN3, lr=5e-5, batch_size=2),
-        replace(_OTHER, name="sft-bart", model=BART, trainers=("Seq2SeqTrainer",), micro_batches=(2, 1)),
+        replace(_GPT2, name="sft-bart", model=BART, trainers=("Seq2SeqTrainer",)),
         replace(_GPT2, name="sft-short", batch_size=32, micro_batches=(16, 8), rows=short_rows, prompt="{dialogue}"),
         replace(_OTHER, name="sft-long", batch_size=1, micro_batches=(1,), rows=long_rows, most_steps=1),
     )

@@ -11,6 +11,8 @@ import torch
 
 from benchmarks.workers.clock import now
 from benchmarks.workers.protocol import read_request, write_reply
+from tutelage.network.pages import lasting_zeros
+from tutelage.network.products import prepare_product
 
 
 def main() -> None:
@@ -53,14 +55,14 @@ def _peak_flops(device: str, dtype: torch.dtype) -> float:
         if device == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
             # On some processors oneDNN is twice as fast as the library that torch.mm calls.
             products.append(partial(torch.nn.functional.linear, left.to_mkldnn(), right.to_mkldnn()))
+        if device == "cpu" and dtype == torch.float32:  # and on others our own kernel is the fastest
+            products.append(partial(prepare_product(right, None, dtype, None), left))
         rates += [2 * size**3 / _best_seconds(product) for product in products]
     return max(rates)
 
 
 def _bytes_per_second(device: str) -> float:
     """Several streams at once, in huge pages, are read fastest."""
-    from tutelage.network.pages import lasting_zeros
-
     table = lasting_zeros((2**14, 2**14), torch.float32, torch.device(device)).fill_(1)
     reads: list[Callable[[], object]] = [table.sum, partial(torch.mv, table, table[0])]
     return table.nbytes / min(map(_best_seconds, reads))

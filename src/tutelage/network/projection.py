@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from tutelage.network.matmul import add_matmul, matmul
 from tutelage.network.products import Product, prepare_product
 from tutelage.network.quantization import as_quantized
 
 # A cheap function, and tensors that are kept anyway, which give a layer's input again so that it need not be kept.
 Remake = tuple[Callable[..., Tensor], tuple[Tensor, ...]]
-_BLOCK = 2048  # outputs; a CPU computes a whole vocabulary's a quarter faster in blocks
 
 
 class LowRank(nn.Module):
@@ -116,7 +116,7 @@ class _Product(torch.autograd.Function):
         layer: Projection,
         remake: Remake | None,
     ) -> Tensor:
-        outputs = _linear(rows, rounded, None if bias is None else bias.to(rows.dtype))
+        outputs = matmul(rows, rounded.t(), None if bias is None else bias.to(rows.dtype))
         narrow, scale = None, layer.low_rank.scale if layer.low_rank else 0.0
         if down is not None and up is not None:
             down, up = down.to(rows.dtype), up.to(rows.dtype)
@@ -135,12 +135,12 @@ class _Product(torch.autograd.Function):
         rounded = ctx.layer.multiplier() if rounded is None else rounded
         rows: Any = ctx.remake(*kept) if kept else None
         wants_rows, wants_weight, _, wants_bias = ctx.needs_input_grad[:4]
-        d_rows = torch.mm(grad, rounded) if wants_rows else None
+        d_rows = matmul(grad, rounded) if wants_rows else None
         d_weight = d_down = d_up = None
         if wants_weight and ctx.layer.adds_gradient_at_once:
             _add_product_to_gradient(ctx.layer.weight, grad.t(), rows)
         elif wants_weight:  # in the weight's own memory order, which spares the optimizer a transposing copy
-            d_weight = torch.mm(grad.t(), rows) if rounded.is_contiguous() else torch.mm(rows.t(), grad).t()
+            d_weight = matmul(grad.t(), rows) if rounded.is_contiguous() else matmul(rows.t(), grad).t()
         if down is not None:
             d_narrow = torch.mm(grad, up).mul_(ctx.scale)
             d_down, d_up = torch.mm(rows.t(), d_narrow).t(), torch.mm(grad.t(), narrow).mul_(ctx.scale)
@@ -149,19 +149,10 @@ class _Product(torch.autograd.Function):
         return d_rows, d_weight, None, grad.sum(0) if wants_bias else None, d_down, d_up, None, None
 
 
-def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not (rows.is_cpu and rows.dtype == torch.float32 and len(weight) > 8 * _BLOCK):
-        return functional.linear(rows, weight, bias)
-    outputs = rows.new_empty(len(rows), len(weight))
-    for block, own in zip(weight.split(_BLOCK), outputs.split(_BLOCK, 1), strict=True):
-        torch.mm(rows, block.t(), out=own)
-    return outputs if bias is None else outputs.add_(bias)
-
-
 def _add_product_to_gradient(weight: Tensor, left: Tensor, right: Tensor) -> None:
     if weight.grad is None:
-        weight.grad = torch.mm(left, right).to(weight.dtype)
+        weight.grad = matmul(left, right).to(weight.dtype)
     elif left.dtype == weight.dtype:
-        weight.grad.addmm_(left, right)
+        add_matmul(weight.grad, left, right)
     else:
         weight.grad += torch.mm(left, right)

@@ -21,7 +21,7 @@ TAPE: ContextVar[list[Callable[[], Any]] | None] = ContextVar("tape", default=No
 def parallel_kernel(function: Any) -> Any:
     """Compiled at first use, and cached if there is anywhere to write."""
     # numba's key covers only the function's own file, and the lanes and vector operations are compiled in too.
-    shared = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("simd.py", "tiles.py"))
+    shared = b"".join(Path(__file__).with_name(name).read_bytes() for name in ("simd.py", "tiles.py", "panels.py"))
     function.__qualname__ += f"_{simd.LANES}_{zlib.crc32(shared):x}"
     try:
         return numba.njit(parallel=True, cache=True)(function)

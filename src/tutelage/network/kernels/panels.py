@@ -25,11 +25,11 @@ from numba.extending import intrinsic
 from tutelage.network.kernels.launch import parallel_kernel
 from tutelage.network.kernels.simd import FLOATS, INTEGERS, LANES, fetch_ahead, fused, pair_sums, spread
 
-_TALLEST = 6  # rows whose sums fit in registers
+TALLEST = 6  # rows whose sums fit in registers
 # By a tile's rows, its panels. Few rows wait for memory, which is nearly twice as fast in several streams as in one.
 _BREADTHS = (0, 3, 3, 2, 1, 1, 1)
 _AHEAD = 768  # bytes of each stream that are on their way
-_BLOCK = 66  # rows that stay in the cache while the panels pass
+BLOCK = 66  # rows that stay in the cache while the panels pass
 _PAIRS, _WORDS = ir.VectorType(ir.IntType(16), 2 * LANES), ir.VectorType(ir.IntType(32), LANES // 2)
 _INT64 = ir.IntType(64)
 
@@ -55,7 +55,7 @@ def _weights(builder: Any, dtype: Any, panel: Any, step: Any) -> list[Any]:
 def _emit_tile(builder: Any, height: int, breadth: int, dtype: Any, pointers: Any, sizes: Any) -> None:
     """The code for `height` rows of `breadth` panels. Only here can a loop over registers be unrolled."""
     out, rows, row_scales, panels, scales, bias = pointers
-    out_width, width, panel_size, scales_size, steps, group, ahead, pace = sizes
+    out_width, bias_width, width, step_size, panel_size, scales_size, steps, group, ahead, pace = sizes
     whole = dtype in (types.int8, types.uint8)
     kind = INTEGERS if whole else FLOATS
 
@@ -68,8 +68,8 @@ def _emit_tile(builder: Any, height: int, breadth: int, dtype: Any, pointers: An
     cells = list(product(range(height), range(breadth)))
     sums = {cell: cgutils.alloca_once(builder, kind) for cell in cells}
     targets = {(row, panel): vector_at(nth(out, row, out_width), _INT64(panel)) for row, panel in cells}
-    for (_, panel), target in targets.items():
-        builder.store(builder.load(vector_at(bias, _INT64(panel)), align=4), target, align=4)
+    for (row, panel), target in targets.items():
+        builder.store(builder.load(vector_at(nth(bias, row, bias_width), _INT64(panel)), align=4), target, align=4)
 
     with cgutils.for_range_slice(builder, _INT64(0), steps, group) as (first, number):
         for total in sums.values():
@@ -82,7 +82,7 @@ def _emit_tile(builder: Any, height: int, breadth: int, dtype: Any, pointers: An
                 fetch_ahead(builder, builder.gep(builder.bitcast(start, cgutils.voidptr_t), [coming]))
                 vectors = _weights(builder, dtype, start, loop.index)
                 for (part, weights), row in product(enumerate(vectors), range(height)):
-                    index = builder.add(builder.mul(loop.index, _INT64(len(vectors))), _INT64(part))
+                    index = builder.add(builder.mul(loop.index, step_size), _INT64(part))
                     inputs = spread(builder, builder.load(builder.gep(nth(rows, row, width), [index])), kind)
                     total = builder.load(sums[row, panel])
                     if whole:
@@ -102,14 +102,14 @@ def _emit_tile(builder: Any, height: int, breadth: int, dtype: Any, pointers: An
 
 
 @intrinsic
-def _tile(_: Any, height: Any, breadth: Any, arrays: Any, offsets: Any, sizes: Any) -> Any:
+def tile(_: Any, height: Any, breadth: Any, arrays: Any, offsets: Any, sizes: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, values: Any) -> None:
         given, places, numbers = (cgutils.unpack_tuple(builder, each) for each in values[2:])
         pointers = [
             builder.gep(context.make_array(kind)(context, builder, array).data, [place])
             for kind, array, place in zip(arrays, given, places, strict=True)
         ]
-        for shape in {(rows, panels) for rows in range(1, _TALLEST + 1) for panels in (1, _BREADTHS[rows])}:
+        for shape in {(rows, panels) for rows in range(1, TALLEST + 1) for panels in (1, _BREADTHS[rows])}:
             tests = (builder.icmp_signed("==", value, _INT64(size)) for value, size in zip(values, shape, strict=False))
             with builder.if_then(builder.and_(*tests)):
                 _emit_tile(builder, *shape, arrays[3].dtype, pointers, numbers)
@@ -122,18 +122,18 @@ def _some_panels(arrays: Any, group: int, low: int, high: int) -> None:
     out, rows, _, panels, scales, _ = arrays
     (count, width), out_width, (_, steps, length) = rows.shape, out.shape[1], panels.shape
     step_bytes, scales_size = length * panels.itemsize, scales.shape[1] * LANES
-    for first in range(0, count, _BLOCK):
-        last = min(first + _BLOCK, count)
-        tiles, widest = (last - first + _TALLEST - 1) // _TALLEST, _BREADTHS[min(last - first, _TALLEST)]
+    for first in range(0, count, BLOCK):
+        last = min(first + BLOCK, count)
+        tiles, widest = (last - first + TALLEST - 1) // TALLEST, _BREADTHS[min(last - first, TALLEST)]
         # Between them, a panel's tiles fetch the next panel, so that no tile waits for memory.
         pace, panel = (step_bytes + tiles - 1) // tiles, low
         while panel < high:
             breadth, ahead = widest if panel + widest <= high else 1, steps * step_bytes if tiles > 1 else _AHEAD
-            for row in range(first, last, _TALLEST):
+            for row in range(first, last, TALLEST):
                 column, start = panel * LANES, panel * steps * length
                 offsets = row * out_width + column, row * width, row, start, panel * scales_size, column
-                sizes = out_width, width, steps * length, scales_size, steps, group, ahead, pace
-                _tile(min(_TALLEST, last - row), breadth, arrays, offsets, sizes)
+                sizes = out_width, 0, width, width // steps, steps * length, scales_size, steps, group, ahead, pace
+                tile(min(TALLEST, last - row), breadth, arrays, offsets, sizes)
                 ahead += steps * pace
             panel += breadth
 

@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-JOBS ?= sft-full sft-lora t5-lora
+JOBS ?= table --quick --steps 2 --rounds 1
 
 .PHONY: demo test benchmark gpu
 

@@ -50,13 +50,13 @@ JOBS = {
         Job("t5", workloads.T5, 3, (_CTRANSLATE2 | {"batch": 8}, _TRANSFORMERS), (CTRANSLATE2, TRANSFORMERS)),
         Job("single", workloads.SINGLE, 0.8, _ALL, (LLAMA, VLLM)),
         Job("ragged", workloads.RAGGED, 1, _ALL, (VLLM, LLAMA)),
-        Job("gpt2", workloads.ON_GPT2, 1, _ALL, (CTRANSLATE2, LLAMA, VLLM)),
+        Job("gpt2", workloads.ON_GPT2, 1, _ALL, (VLLM, CTRANSLATE2)),  # llama.cpp's converter refuses its file
         _backend(_TRANSFORMERS, backend="transformers"),
         _backend(_TRANSFORMERS | {"batch": 1}, backend="serial"),
         _backend(_TRANSFORMERS, backend="deepspeed", num_processes=2),
-        Job("qwen3", workloads.ON_QWEN3, 1, _ALL, (LLAMA, CTRANSLATE2, VLLM)),
-        Job("bart", workloads.ON_BART, 1, (_CTRANSLATE2 | {"batch": 8}, _TRANSFORMERS), (CTRANSLATE2, TRANSFORMERS)),
+        Job("qwen3", workloads.ON_QWEN3, 1, _ALL, (LLAMA, VLLM, CTRANSLATE2)),
+        Job("bart", workloads.ON_BART, 1, (_CTRANSLATE2, _TRANSFORMERS), (CTRANSLATE2, TRANSFORMERS)),
         Job("short", workloads.SHORT, 1, _ALL, (CTRANSLATE2, VLLM)),
-        Job("long", workloads.LONG, 1, _ALL, (LLAMA, VLLM)),
+        Job("long", workloads.LONG, 1, _ALL, (VLLM, LLAMA)),
     )
 }

@@ -10,7 +10,7 @@ from tutelage.network.kernels import general
 from tutelage.network.kernels.launch import share_threads
 from tutelage.network.kernels.simd import LANES
 
-_LEAST_SIDE, _LEAST_PRODUCTS = 96, 2**25  # below which laying out the operands costs more than it gains
+_LEAST_SIDE, _LEAST_PRODUCTS = 24, 2**25  # below which laying out the operands costs more than it gains
 
 
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -37,7 +37,9 @@ class Job:
         """The rows and options for one warm-up step and `steps` timed ones."""
         rows = self.rows(data, self.batch_size * (1 + min(steps, self.most_steps or steps)))
         if self.stage in ("dpo", "kto", "reward"):
-            rows = [row | {"other": rows[at - 1]["summary"]} for at, row in enumerate(rows)]
+            # KTO takes a neighbour's answer for a stranger's, so that must not be the row's own.
+            back = 3 if self.stage == "kto" else 1
+            rows = [row | {"other": rows[at - back]["summary"]} for at, row in enumerate(rows)]
         return Work(self.model, self.algo, self.lr, precision, self.batch_size, self.prompt, rows, self.stage)
 
     def peer_defaults(self) -> Settings:
@@ -77,7 +79,15 @@ JOBS = {
     for job in (
         Job("sft-full", SMOLLM2, "full_param", lr=5e-5, target=3, trainers=_DECODER_TRAINERS),
         _SFT,
-        Job("t5-lora", "google/flan-t5-base", "lora", lr=5e-4, target=2.5, trainers=("Seq2SeqTrainer",)),
+        Job(
+            "t5-lora",
+            "google/flan-t5-base",
+            "lora",
+            lr=5e-4,
+            target=2.5,
+            trainers=("Seq2SeqTrainer",),
+            micro_batches=(2, 1),
+        ),
         Job("dpo-lora", SMOLLM2, "lora", lr=2e-5, target=5, trainers=("DPOTrainer",), stage="dpo"),
         Job("grpo", SMOLLM2, "lora", 2e-5, 8, ("GRPOTrainer",), stage="grpo", batch_size=2, micro_batches=(2, 4)),
         Job(
@@ -96,7 +106,7 @@ JOBS = {
         replace(
             _OTHER, name="reward", model=JUDGE, algo="full_param", lr=2e-5, trainers=("RewardTrainer",), stage="reward"
         ),
-        replace(_OTHER, name="sft-qlora", algo="qlora"),
+        replace(_OTHER, name="sft-qlora", algo="qlora", micro_batches=(2, 1)),
         _GPT2,
         *(
             replace(_GPT2, name=f"sft-gpt2-{backend}", target=1, options={"backend": backend, "num_processes": 2})

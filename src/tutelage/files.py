@@ -61,13 +61,13 @@ def atomic(path: Path, put: Callable[[Path, Path], object] | None = None) -> Ite
                     os.fsync(handle.fileno())
             (put or Path.replace)(scratch, path)
         finally:
-            _remove(scratch)
+            remove(scratch)
 
 
 def remove_scratch(path: Path) -> None:
     """Remove what `atomic(path)` left when it was killed. Nothing else may be writing `path`."""
     for scratch in path.parent.glob(f".{'[0-9a-f]' * 8}-{glob.escape(path.name)}"):
-        _remove(scratch)
+        remove(scratch)
 
 
 def share(source: str | Path, target: str | Path) -> None:
@@ -78,8 +78,8 @@ def share(source: str | Path, target: str | Path) -> None:
         shutil.copy(source, target)
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir():
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)

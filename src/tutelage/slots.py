@@ -1,6 +1,5 @@
 """A result's name, which one process holds while it makes what will stand under it."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -8,11 +7,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from tutelage.errors import InputError
-from tutelage.files import remove_scratch, scratch_path, writing
+from tutelage.files import remove, remove_scratch, scratch_path, writing
 
 
 class InUse(InputError):
-    """Another call has the journal."""
+    """Another call holds the name."""
 
 
 def replaced_folder(result: Path) -> Path:
@@ -61,6 +60,6 @@ def put(folder: Path, result: Path) -> None:
 def _settle(result: Path) -> None:
     if (earlier := replaced_folder(result)).exists():
         if result.exists():
-            shutil.rmtree(earlier.rename(scratch_path(result)))
+            remove(earlier.rename(scratch_path(result)))
         else:
             earlier.rename(result)

@@ -156,6 +156,16 @@ def test_permanent_data_outlives_a_kill_between_the_renames_that_replace_it():
     assert list(Data("sums")) == ROWS[:1]
 
 
+def test_replacing_permanent_data_that_is_a_link_leaves_what_it_led_to():
+    configure(data_save_path="kept")
+    data = mapped()
+    data.save_permanent_and_register()
+    Path("kept/sums").symlink_to(Path("kept/sums").rename("elsewhere").absolute())
+    data[:1].save_permanent_and_register("sums", True)
+    assert (list(Data("sums")), list(Data("elsewhere"))) == (ROWS[:1], ROWS)
+    assert [path.name for path in Path("kept").iterdir()] == ["sums"]
+
+
 def test_a_permanent_save_replaces_only_its_own_and_only_whole(monkeypatch):
     configure(data_save_path="kept")
     first = mapped().save_permanent_and_register()[:1]

@@ -36,7 +36,7 @@ def copies_of(name: str) -> list[Path]:
 
 def names() -> set[str]:
     found = (path for folder in _folders() for path in folder.glob("[!.~]*") if _is_data(path))
-    return {path.name.partition("~")[0] if path.is_dir() else stem_and_format(path)[0].name for path in found}
+    return {path.name.removesuffix("~replaced") if path.is_dir() else stem_and_format(path)[0].name for path in found}
 
 
 def folder_for(name: str) -> Path:

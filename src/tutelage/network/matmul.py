@@ -37,7 +37,7 @@ def _suits_our_kernel(left: Tensor, right: Tensor) -> bool:
     if not (left.is_cpu and left.dtype == right.dtype == torch.float32 and _mkl_is_slow()):
         return False
     is_large = min(*left.shape, right.shape[1]) >= _LEAST_SIDE and left.numel() * right.shape[1] >= _LEAST_PRODUCTS
-    return is_large and 1 in left.stride() and 1 in right.stride()
+    return is_large and left.shape[1] == len(right) and 1 in left.stride() and 1 in right.stride()
 
 
 def _multiplied(out: Tensor, left: Tensor, right: Tensor, first: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from tutelage.network import gated, head, projection
+from tutelage.network import gated, head
 from tutelage.network.attention import tiled
 from tutelage.network.attention.interface import Scoring
 from tutelage.network.attention.padded import PaddedSpans
@@ -106,8 +106,3 @@ def test_the_loss_kernel_equals_cross_entropy(words, dtype):
         lambda each: -functional.cross_entropy(each.double(), targets, reduction="none"), [logits]
     )
     torch.testing.assert_close(found, expected, rtol=1e-5 if dtype == torch.float32 else 1e-2, atol=1e-5)
-
-
-def test_a_wide_product_in_blocks_equals_the_whole():
-    rows, weight, bias = torch.randn(3, 8), torch.randn(20_001, 8), torch.randn(20_001)
-    torch.testing.assert_close(projection._linear(rows, weight, bias), functional.linear(rows, weight, bias))

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from tutelage.data.values import as_text, to_canonical_json
-from tutelage.export.privacy import last_name
 from tutelage.jobs.grading import GRADED_AGAINST
 from tutelage.pages.axes import Axis
 from tutelage.tasks import Report
@@ -44,7 +43,7 @@ def benchmark_section(reports: dict[str, Report]) -> dict[str, Any]:
             metrics.append(_score_row(f"{kind} {label} ({group.count:,})", found, {}, None))
     return {
         "title": "Moral profile" if is_moral else first.task,
-        "data": last_name(first.record.get("data_name") or ""),
+        "data": first.record.get("data_name"),
         "count": len(first.rows),
         "options": ", ".join(f"{name}={value}" for name, value in _options(first).items()),
         "names": list(reports),
